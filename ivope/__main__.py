@@ -1,0 +1,5 @@
+import sys
+
+from ivope.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Benchmark tasks, their agents, logs and true values."""

@@ -1,0 +1,1 @@
+"""The `ivope` command, one thin module a subcommand."""

@@ -1,0 +1,1 @@
+"""Readers for logs and policies, one module a format."""

@@ -1,0 +1,1 @@
+"""Instrumental-variable regression. Nothing here knows of reinforcement learning."""

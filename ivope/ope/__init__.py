@@ -1,0 +1,1 @@
+"""Policy evaluation: logs, policies, the Bellman mapping, intervals and selection."""

@@ -1,0 +1,59 @@
+"""Progress on standard error. The library is silent unless a caller turns it on with `showing`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_display: ContextVar["Progress | None"] = ContextVar("progress", default=None)
+
+
+@contextmanager
+def showing() -> Iterator[None]:
+    """Shows the stages run inside the block: as bars on a terminal, as one line each elsewhere."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    display = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    )
+    token = _display.set(display)
+    try:
+        with display:
+            yield
+    finally:
+        _display.reset(token)
+
+
+@contextmanager
+def stage(label: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+    """One stage of work. Yields `advance(amount)`, whose amounts add up to `total`."""
+    display = _display.get()
+    if display is None:
+        yield lambda amount: None
+        return
+    if display.disable:
+        display.console.print("  " * len(display.tasks) + label)
+    task = display.add_task(label, total=total)
+    try:
+        yield lambda amount: display.advance(task, amount)
+    finally:
+        display.remove_task(task)
+
+
+def steps(label: str, count: int) -> Iterator[int]:
+    """`range(count)`, shown as a stage."""
+    with stage(label, count) as advance:
+        for step in range(count):
+            yield step
+            advance(1)
