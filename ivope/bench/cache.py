@@ -1,0 +1,28 @@
+"""Files that are slow to make, and so are made once."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from ivope.files import cache_folder, check_writable
+
+REVISION = 1  # raise when a change to the code alters what a recipe yields
+
+
+def fingerprint(*ingredients: object) -> str:
+    """A short name that changes with the text of any ingredient."""
+    return hashlib.sha256(repr((REVISION, *ingredients)).encode()).hexdigest()[:16]
+
+
+def cached(name: str, make: Callable[[Path], object]) -> Path:
+    """The cache's file `name`, which `make(path)` writes atomically if it is missing. Other processes wait for it."""
+    path = cache_folder() / name
+    if not path.exists():
+        check_writable(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                make(path)
+    return path

@@ -1,0 +1,118 @@
+"""The benchmark's logs and policies. What is not shipped is trained on first use, and cached."""
+
+import numbers
+from pathlib import Path
+
+import numpy as np
+
+from ivope import progress
+from ivope.bench.agent import Agent, read_agents, save_agents
+from ivope.bench.cache import cached, fingerprint
+from ivope.bench.case import Case
+from ivope.bench.choice import choose_agents
+from ivope.bench.recipe import load_recipe
+from ivope.bench.rollouts import record
+from ivope.bench.tasks import Task, load_task
+from ivope.errors import InputError, unknown
+from ivope.files import data_folder
+from ivope.ope.transitions import Transitions
+
+REGIMES = ("near", "replay")
+ROWS = 180_000
+MAX_ROWS = 10_000_000
+NEAR_EPSILON = 0.2
+
+# Each use of a seed has a stream of its own, so a replay log never comes from the run that made its policies.
+_POLICY_RUN, _TRUTH, _REPLAY_RUN, _NEAR_LOG = range(4)
+
+
+def load_cases(task: str, noise: float, regime: str = "near", rows: int = ROWS, seed: int = 0) -> list[Case]:
+    """The logs of one benchmark setting, each with the policies to evaluate on it. `seed` changes only the logs.
+
+    `near` has a case for each policy, logged by that policy with more exploration. `replay` has one case: the
+    buffer of a training run, and five checkpoints of another.
+    """
+    simulator = load_task(task, noise)
+    _check(regime, rows, seed)
+    agents = load_agents(simulator, regime)
+    label = f"{task}, noise {simulator.noise:g}, {regime}"
+    if regime == "replay":
+        return [_case(label, replay_log(simulator, rows, seed), agents)]
+    return [
+        _case(label if name == "dqn" else f"{label}, {name}", near_log(simulator, agent, rows, seed), {name: agent})
+        for name, agent in agents.items()
+    ]
+
+
+def load_log(task: str, noise: float, regime: str = "near", rows: int = ROWS, seed: int = 0) -> Transitions:
+    """The first case's log alone."""
+    simulator = load_task(task, noise)
+    _check(regime, rows, seed)
+    if regime == "replay":
+        return replay_log(simulator, rows, seed)
+    return near_log(simulator, load_agents(simulator, regime)["dqn"], rows, seed)
+
+
+def near_log(task: Task, agent: Agent, rows: int, seed: int) -> Transitions:
+    """Whole episodes of the agent with more exploration, at least `rows` rows in all."""
+    with progress.stage(f"recording {rows:,} rows of {task.name}"):
+        return record(task, agent.policy.exploring(NEAR_EPSILON), rows, np.random.default_rng([_NEAR_LOG, seed]))
+
+
+def replay_log(task: Task, rows: int, seed: int) -> Transitions:
+    """The whole replay buffer of a training run of `rows` steps."""
+    from ivope.io.logs import load
+
+    recipe = load_recipe(task)
+
+    def make(path: Path) -> None:
+        from ivope.bench.dqn import train
+
+        load(train(task, recipe, rows, np.random.default_rng([_REPLAY_RUN, seed])).buffer).save(path)
+
+    return load(cached(f"logs/{task.name}_{fingerprint(task, recipe, int(rows), int(seed))}.npz", make))
+
+
+def load_agents(task: Task, regime: str = "near") -> dict[str, Agent]:
+    """The policies that a regime evaluates, by name."""
+    _check(regime)
+    name = record_name(task, regime)
+    path = data_folder("agents") / name
+    if not path.exists():
+        key = fingerprint(task, load_recipe(task))
+        path = cached(f"agents/{key}/{name}", lambda path: save_agents(train_agents(task, regime), path))
+    return read_agents(path)
+
+
+def train_agents(task: Task, regime: str = "near", seed: int = 0) -> dict[str, Agent]:
+    """Trains and values a regime's policies afresh. Seed 0 made the shipped ones."""
+    _check(regime, seed=seed)
+    from ivope.bench.dqn import train
+
+    recipe = load_recipe(task)
+    run = train(task, recipe, recipe.steps, np.random.default_rng([_POLICY_RUN, seed]))
+    return choose_agents(task, recipe, regime, run.snapshots, np.random.default_rng([_TRUTH, seed]))
+
+
+def record_name(task: Task, regime: str) -> str:
+    """Where a folder of agents keeps this setting's record."""
+    return f"{task.name}/{regime}_{task.noise}.json"
+
+
+def _case(name: str, data: Transitions, agents: dict[str, Agent]) -> Case:
+    return Case(
+        name,
+        data,
+        policies={key: agent.policy for key, agent in agents.items()},
+        truth={key: agent.value for key, agent in agents.items()},
+        truth_error={key: agent.error for key, agent in agents.items()},
+    )
+
+
+def _check(regime: str, rows: int = ROWS, seed: int = 0) -> None:
+    if regime not in REGIMES:
+        raise unknown("regime", regime, REGIMES)
+    if not isinstance(rows, numbers.Integral) or not 1 <= rows <= MAX_ROWS:
+        raise InputError(f"rows must be a whole number from 1 to {MAX_ROWS:,}; got {rows!r}")
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise InputError(f"seed must be a whole number, 0 or more; got {seed!r}")
