@@ -1,0 +1,45 @@
+"""The options that every command which reads a log shares."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from ivope.io import logs
+from ivope.io.logs.options import COLUMNS, DECIMALS, DONE_MEANS, MAX_GB
+
+if TYPE_CHECKING:
+    from ivope.ope.transitions import Transitions
+
+_READING = ("done_means", "time_limit", "discrete", "n_actions", "initial_obs", "decimal", "encoding", "max_gb")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading the log").add_argument
+    add("--done-means", choices=DONE_MEANS, help="what every episode end is, if the log does not say")
+    add("--time-limit", type=int, metavar="N", help="or: episodes of N steps timed out, and the rest terminated")
+    add("--discrete", action="store_const", const=True, help="read the actions as choices")
+    add("--continuous", action="store_const", const=False, dest="discrete", help="read the actions as amounts")
+    add("--n-actions", type=int, metavar="N", help="how many discrete actions there are, if more than the log shows")
+    add("--initial-obs", metavar="FILE", help="an .npy file of start states, in place of each episode's first row")
+    add("--decimal", choices=DECIMALS, metavar="MARK", help="a text table's decimal mark, '.' or ','")
+    add("--encoding", metavar="NAME", help="a text table's encoding (default: utf-8)")
+    add("--max-gb", type=float, metavar="GB", help=f"refuse a log that declares more data (default: {MAX_GB:g})")
+
+    columns = parser.add_argument_group("columns of the log", "Needed only for unusual names. '' means there is none.")
+    for field, meaning in COLUMNS.items():
+        several = field in ("obs", "next_obs", "action")
+        columns.add_argument(
+            f"--{field.replace('_', '-')}",
+            dest=f"{field}_column",
+            metavar="A,B" if several else "NAME",
+            type=_names if several else str,
+            help=meaning,
+        )
+
+
+def load(path: str, args: argparse.Namespace) -> "Transitions":
+    columns = {field: getattr(args, f"{field}_column") for field in COLUMNS}
+    return logs.load(path, **columns, **{option: getattr(args, option) for option in _READING})
+
+
+def _names(text: str) -> str | list[str]:
+    return [name for name in text.split(",") if name] if "," in text else text

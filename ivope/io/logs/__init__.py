@@ -1,0 +1,125 @@
+"""Reads a log from a file or a live object. A reader's module is imported only when its format is met."""
+
+import dataclasses
+import importlib
+import os
+import stat
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ivope.errors import InputError
+from ivope.io.logs.options import Options
+
+if TYPE_CHECKING:
+    from ivope.io.logs.steps import Steps
+    from ivope.ope.transitions import Transitions
+
+# A file's first bytes, and its reader as module.function. Anything else is tried as a text table.
+_FILE_READERS = {
+    b"PK": "npz.read_npz",
+    b"\x89HDF": "hdf5.read_hdf5",
+    b"PAR1": "tables.read_parquet",
+    b"\x80": "sb3.read_pickle",
+}
+
+# The name of one of an object's classes, and its reader.
+_OBJECT_READERS = {
+    "BaseBuffer": "sb3.read_buffer",
+    "BaseAlgorithm": "sb3.read_buffer",
+    "MinariDataset": "minari.read_dataset",
+    "NDFrame": "tables.read_frame",
+}
+
+_KINDS = "a path, a replay buffer, a Minari dataset, a data frame, a dict of arrays or a sequence of dm-env timesteps"
+
+# What libraries raise on a file that is cut off or is not laid out as its kind should be.
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+def load(source: Any, **options: Any) -> "Transitions":
+    """Reads a log. `ivope.io.logs.options.Options` lists the options, and `notes` says what was assumed.
+
+    Args:
+        source: the path of an SB3 replay buffer, a Minari folder, or an .npz, HDF5, Parquet, CSV, TSV or JSON Lines
+            file; a local Minari id; or a live replay buffer, Minari dataset, data frame, dict of arrays, sequence of
+            dm-env timesteps or `Transitions`.
+    """
+    from ivope.io.logs.steps import finish
+    from ivope.ope.transitions import Transitions
+
+    settings = Options.of(options)
+    if isinstance(settings.initial_obs, str | os.PathLike):
+        with _naming(settings.initial_obs):
+            starts = _reader("npz.read_npy")(Path(settings.initial_obs), settings)
+        settings = dataclasses.replace(settings, initial_obs=starts)
+    if isinstance(source, str | os.PathLike):
+        with _naming(source):
+            return finish(_read_path(Path(source).expanduser(), settings), settings)
+    if isinstance(source, Transitions) and all(value is None for value in options.values()):
+        return source
+    return finish(_read_object(source, settings), settings)
+
+
+def _reader(name: str) -> Callable[..., Any]:
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)
+
+
+@contextmanager
+def _naming(path: Any) -> Iterator[None]:
+    """Turns any failure to read `path` into an error that names it."""
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith("cannot read "):
+            raise
+        raise InputError(f"cannot read {path}: {error}") from None
+    except (OSError, *_DAMAGE) as error:
+        cause = error.strerror if isinstance(error, OSError) and error.errno else None
+        cause = cause or f"it is cut off, damaged or not a log ({type(error).__name__}: {error!s:.300})"
+        raise InputError(f"cannot read {path}: {cause}") from error
+
+
+def _read_path(path: Path, options: Options) -> "Steps":
+    if not path.exists():
+        path = _reader("minari.local_folder")(path)
+        if not path.is_dir():
+            raise InputError("there is no such file, folder or local Minari dataset; nothing is downloaded")
+    if path.is_dir():
+        return _reader("minari.read_folder")(path, options)
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise InputError("it is a pipe or a device; save the log to a file first")
+    with path.open("rb") as file:
+        opening = file.read(8)
+    if not opening:
+        raise InputError("the file is empty")
+    if opening.startswith(b"\x93NUMPY"):
+        raise InputError("it holds a single array; save obs, action, reward and the end flags together with np.savez")
+    by_suffix = "sb3.read_pickle" if path.suffix in (".pkl", ".pickle") else "text.read_text"
+    name = next((name for magic, name in _FILE_READERS.items() if opening.startswith(magic)), by_suffix)
+    return _reader(name)(path, options)
+
+
+def _read_object(source: Any, options: Options) -> "Steps":
+    from ivope.io.logs.steps import Steps
+    from ivope.io.logs.timesteps import is_timestep, read_timesteps
+    from ivope.ope.transitions import Transitions
+
+    if isinstance(source, Transitions):
+        options.refuse_columns("Transitions")
+        return Steps.of(source)
+    for base in type(source).__mro__:
+        if base.__name__ in _OBJECT_READERS and getattr(source, "ndim", 2) == 2:
+            return _reader(_OBJECT_READERS[base.__name__])(source, options)
+    if isinstance(source, Mapping):
+        return _reader("columns.read_mapping")(source, options)
+    if hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
+        return _reader("tables.read_table")(importlib.import_module("pyarrow").table(source), options)
+    items = list(source) if isinstance(source, Iterable) else []
+    if items and (is_timestep(items[0]) or (isinstance(items[0], tuple) and any(map(is_timestep, items[0])))):
+        return read_timesteps(items, options)
+    raise InputError(f"cannot read a log from this {type(source).__name__}; give {_KINDS}")

@@ -1,0 +1,189 @@
+"""Named columns or arrays as a log. Tables, .npz files, flat HDF5 files and dicts all come through here."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ivope.errors import InputError
+from ivope.io.logs.names import Choice, choose, listed, members, plain, unused
+from ivope.io.logs.options import Options, spelled
+from ivope.io.logs.steps import CHECKS, Steps, ends_at
+from ivope.ope import fields
+from ivope.ope.observations import count
+from ivope.ope.runs import chained, group
+
+Read = Callable[[str], Any]
+
+_CHECKS = CHECKS | {"start": fields.column, "step": fields.labels, "splits": fields.column, "lengths": fields.column}
+
+
+def read_mapping(arrays: Mapping[Any, Any], options: Options) -> Steps:
+    by_name = {str(key): value for key, value in arrays.items()}
+    return from_columns(list(by_name), choose(list(by_name), options), by_name.__getitem__, options)
+
+
+def from_columns(available: list[str], plan: dict[str, Choice], read: Read, options: Options) -> Steps:
+    """Reads the columns of `plan`, each once, and works out where episodes end."""
+    if "start" in plan and plain(str(plan.get("terminated"))) == "isterminal" and not options.terminated:
+        _refuse_flagged_states(plan)
+    found = {field: _gather(field, choice, read) for field, choice in plan.items()}
+    markers = {field: found.pop(field, None) for field in ("start", "splits", "lengths", "step")}
+    steps = Steps(**found)
+    del found  # so that an array is freed when `steps` replaces it
+    rows = len(steps.reward)
+    if not rows:
+        raise InputError("the log has no rows")
+    if spare := unused(available, plan):
+        steps.notes.append(f"Not used: {listed(spare)}.")
+    if steps.weight is not None and not options.weight:
+        steps.notes.append(f"Rows are weighted by {plan['weight']!r}; pass '' as {spelled('weight')} to ignore it.")
+
+    if markers["step"] is not None and (steps.episode is not None or options.step):
+        _put_in_time_order(steps, markers, str(plan["step"]))
+    bounded = _mark_boundaries(steps, markers)
+    if count(steps.obs) > rows and steps.next_obs is None:
+        _split_final_observations(steps)
+    steps.check()
+    _read_ends(steps, plan, bounded, options)
+    return steps
+
+
+def _refuse_flagged_states(plan: dict[str, Choice]) -> None:
+    if "next_obs" not in plan:
+        raise InputError(
+            f"with {plan['start']!r} and {plan['terminated']!r}, a flagged row may be the final state and not the step "
+            f"into it. If each row is a step with its own action and reward, name the flag with {spelled('terminated')}"
+        )
+
+
+def _gather(field: str, choice: Choice, read: Read) -> Any:
+    def checked(name: str, check: Callable[[str, Any], Any]) -> Any:
+        return check(field if name == field else f"{field} ({name!r})", read(name))
+
+    if isinstance(choice, str):
+        return checked(choice, _CHECKS.get(field, fields.observations))
+    if isinstance(choice, dict):
+        return {key: checked(name, fields.numbers) for key, name in choice.items()}
+    # Filled a column at a time, so that the parts are never all held beside the whole.
+    first = checked(choice[0], fields.numbers)
+    if first.ndim > 1:
+        vectors = [first, *(checked(name, fields.numbers) for name in choice[1:])]
+        return np.concatenate([vector.reshape(len(vector), -1) for vector in vectors], axis=1)
+    stack = np.empty((len(first), len(choice)), first.dtype)
+    for index, name in enumerate(members(choice)):
+        part = checked(name, fields.column) if index else first
+        if len(part) != len(stack):
+            raise InputError(f"{name!r} has {len(part):,} rows but {choice[0]!r} has {len(stack):,}")
+        stack = stack.astype(np.result_type(stack, part), copy=False)
+        stack[:, index] = part
+    return stack
+
+
+def _put_in_time_order(steps: Steps, markers: dict[str, Any], name: str) -> None:
+    """Sorts by the step column if rows are out of order, and refuses repeated or missing steps."""
+    steps.check()
+    step, advice = markers["step"], f"or pass '' as {spelled('step')} to take the rows in the order given"
+    if len(step) != len(steps.reward) or step.dtype.kind in "US":
+        raise InputError(f"{name!r} must hold a number or a time for each row; fix it, {advice}")
+    episode = np.zeros(len(step), bool) if steps.episode is None else steps.episode
+    order, first = group(episode)
+    times, within = step if order is None else step[order], ~first[1:]
+    if ((times[1:] <= times[:-1]) & within).any():
+        order = np.arange(len(step)) if order is None else order
+        order = order[np.lexsort((times, np.cumsum(first)))]
+        times = step[order]
+        if (repeated := (times[1:] == times[:-1]) & within).any():
+            row = order[1:][repeated.argmax()]
+            raise InputError(f"row {row} repeats {name!r} {step[row]} of its episode; remove the repeat, {advice}")
+        steps.keep(order)
+        markers["start"] = None if markers["start"] is None else markers["start"][order]
+        steps.notes.append(f"Rows were put in the order of {name!r}.")
+    counts_steps = times.dtype.kind in "iuf" and (times[first] == times[0]).all() and times[0] in (0, 1)
+    if steps.next_obs is None and counts_steps:
+        skips = (np.diff(times) != 1) & within
+        if 0 < skips.sum() < within.sum() / 2:
+            place = skips.argmax()
+            raise InputError(
+                f"{name!r} jumps from {times[place]} to {times[place + 1]} in an episode, so a next observation is "
+                f"missing; restore the rows, {advice}"
+            )
+
+
+def _mark_boundaries(steps: Steps, markers: dict[str, Any]) -> bool:
+    """Sets `cut` from start flags, split indices or lengths. Returns whether they close the last episode too."""
+    rows, start = len(steps.reward), markers["start"]
+    if start is not None and len(start) == rows:
+        start = fields.flags("start", start)
+        if steps.episode is None:
+            steps.cut = np.r_[start[1:], False]
+            steps.mid_episode = np.flatnonzero(~start[:1])
+        return False
+    lengths = markers["lengths"]
+    stops = next((each for each in (markers["splits"], start) if each is not None), None)
+    if stops is None and lengths is not None:
+        stops = np.cumsum(lengths)
+    if stops is None:
+        return False
+    if len(stops) == rows and stops.max() <= 1:  # end flags under a name that usually holds indices
+        stops = np.flatnonzero(stops) + 1
+    if (stops % 1).any() or (stops[1:] <= stops[:-1]).any() or (stops < 0).any() or (stops > rows).any():
+        raise InputError(f"the episode boundaries must be rising row numbers up to {rows:,}, but are {stops}")
+    steps.cut = ends_at(np.r_[stops[stops > 0].astype(int), rows], rows)
+    if steps.terminated is not None and len(steps.terminated) == steps.cut.sum() != rows:  # one flag an episode
+        steps.terminated = ends_at((np.flatnonzero(steps.cut) + 1)[steps.terminated], rows)
+    return True
+
+
+def _split_final_observations(steps: Steps) -> None:
+    """Some formats keep one more observation than actions for each episode."""
+    stored, steps.obs = steps.obs, steps.reward
+    steps.check()
+    last, steps.obs = steps.last_rows(), stored
+    if count(stored) == len(last) + last.sum():
+        steps.split_observations(last)
+
+
+def _read_ends(steps: Steps, plan: dict[str, Choice], bounded: bool, options: Options) -> None:
+    """Leaves either a `terminated` that can be trusted, or a `done` to be explained."""
+    if steps.truncated is not None and (steps.terminated is not None or steps.done is not None):
+        return
+    if steps.terminated is not None and steps.done is not None:
+        return
+    has_boundaries = steps.episode is not None or steps.cut is not None
+    if not has_boundaries and steps.next_obs is not None and steps.initial_obs is options.initial_obs is None:
+        _cut_where_rows_break(steps)
+    if steps.terminated is not None:
+        vague = plain(str(plan["terminated"])) == "terminal"
+        if options.explains_ends or (vague and not options.terminated and _ends_every_episode(steps)):
+            steps.done, steps.terminated = steps.terminated, None
+    elif steps.done is None and has_boundaries:
+        steps.group_episodes()
+        steps.done, steps.truncated, truncated = steps.last_rows(), None, steps.truncated
+        steps.done[-1] = bounded or bool(options.done_means)  # otherwise it may be unfinished
+        if truncated is not None:
+            steps.done, steps.cut = steps.done & ~truncated, steps.done | truncated
+    elif steps.done is None and steps.truncated is None:
+        if options.done_means != "truncated":
+            raise InputError(
+                f"nothing marks where episodes end; name a column with {spelled('terminated')}, {spelled('done')} or "
+                f"{spelled('episode')}, or pass done_means='truncated' (--done-means truncated) if the task never ends"
+            )
+        steps.done = np.zeros(len(steps.reward), dtype=bool)
+
+
+def _ends_every_episode(steps: Steps) -> bool:
+    steps.group_episodes()
+    return bool(steps.terminated[:-1][steps.last_rows()[:-1]].all())
+
+
+def _cut_where_rows_break(steps: Steps) -> None:
+    """Where time-outs have no flag, the only sign of one is a row that does not lead to the next."""
+    fields.check_same_shapes("next_obs", steps.next_obs, steps.obs)
+    inside = ~steps.last_rows()[:-1]
+    breaks = inside & ~chained(steps.obs, steps.next_obs)[1:]
+    if 0 < breaks.sum() <= inside.sum() / 4:
+        steps.cut = np.r_[breaks, False]
+        steps.notes.append(
+            f"Rows with no end flag that do not lead to the next row: {breaks.sum():,}. They were marked truncated."
+        )

@@ -1,0 +1,134 @@
+"""Finds which of a table's columns, or of a file's arrays, hold each field of a log."""
+
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from ivope.errors import InputError
+from ivope.io.logs.options import COLUMNS, Options, spelled
+
+# One column as it is, a list to stack side by side, or a dict observation's columns by key.
+Choice: TypeAlias = str | list[str] | dict[str, str]
+
+_OBS = ("obs", "observation", "observations", "state", "states")
+
+# The usual names of each field, the preferred one first.
+USUAL = {
+    "obs": _OBS,
+    "next_obs": tuple(form.format(name) for name in _OBS for form in ("next_{}", "{}_next", "new_{}")),
+    "action": ("action", "actions", "act", "acts"),
+    "reward": ("reward", "rewards", "rew", "rews"),
+    "terminated": ("terminated", "terminations", "termination", "terminateds", "is_terminal", "terminals", "terminal"),
+    "truncated": ("truncated", "truncations", "truncation", "truncateds", "is_truncated", "timeouts", "timeout"),
+    "done": ("done", "dones", "is_done", "episode_terminals"),
+    "start": ("episode_starts", "episode_start", "is_first", "starts"),
+    "episode": ("episode", "episode_id", "episode_ids", "episode_index", "episodes", "eps_id", "trajectory_id"),
+    "step": ("step", "t", "timestep", "time_step", "step_index"),
+    "weight": ("weight", "weights"),
+    "splits": ("indices", "split_indices", "episode_ends"),
+    "lengths": ("episode_lengths",),
+    "initial_obs": ("initial_obs",),
+}
+_VECTORS = ("obs", "next_obs", "action")
+
+
+def plain(name: str) -> str:
+    """A name without its letter case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(f"{name!r:.40}" for name in names[:most]) or "nothing") + more
+
+
+def members(choice: Choice) -> list[str]:
+    return [choice] if isinstance(choice, str) else list(choice.values() if isinstance(choice, dict) else choice)
+
+
+def choose(available: list[str], options: Options) -> dict[str, Choice]:
+    """The columns of each field that is present. Named columns are claimed first, and no column serves twice."""
+    plan: dict[str, Choice] = {}
+    for field, wanted in options.named_columns.items():
+        if wanted:
+            plan[field] = _named(field, wanted, available)
+    free = [name for name in available if not any(name in members(choice) for choice in plan.values())]
+    if "obs" in plan and "step" not in options.named_columns:
+        free += [name for name in members(plan["obs"]) if plain(name) in map(plain, USUAL["step"])]  # an observed clock
+    for field, usual in USUAL.items():
+        if field in options.named_columns:
+            continue
+        choice = _twins(plan["obs"], free) if field == "next_obs" and "obs" in plan else None
+        for name in usual:
+            choice = choice or _find(name, free, field)
+        if choice:
+            plan[field] = choice
+            free = [name for name in free if name not in members(choice)]
+    for field in ("obs", "action", "reward"):
+        if field not in plan:
+            raise InputError(
+                f"nothing is named {field!r}; name {COLUMNS[field]} with {spelled(field)}. It holds {listed(available)}"
+            )
+    return plan
+
+
+def unused(available: list[str], plan: dict[str, Choice]) -> list[str]:
+    used = {name for choice in plan.values() for name in members(choice)}
+    return [name for name in available if name not in used and name.strip()]
+
+
+def _named(field: str, wanted: str | list[str], available: list[str]) -> Choice:
+    if not isinstance(wanted, str):
+        return [name for each in wanted for name in members(_named(field, each, available))]
+    choice = wanted if available.count(wanted) == 1 else _find(wanted, available, field)
+    if not choice:
+        raise InputError(f"{spelled(field)} names {wanted!r}, but the log holds {listed(available)}")
+    return choice
+
+
+def _exactly(name: str, available: list[str]) -> str | None:
+    found = [each for each in available if plain(each) == plain(name)]
+    if len(found) > 1:
+        raise InputError(f"{listed(found)} have the same name; remove or rename all but one")
+    return found[0] if found else None
+
+
+def _find(stem: str, available: list[str], field: str) -> Choice | None:
+    """The column `stem`, or else the family stem_0, stem_1.., or for observations stem.key or stem_name."""
+    if (found := _exactly(stem, available)) or field not in _VECTORS:
+        return found
+    if (numbered := _numbered(stem, available)) or field == "action":
+        return numbered
+    pattern = re.compile(rf"\s*{re.escape(stem)}([./_ -])(?!next\b|next_)(.+?)(?<!_next)\s*", re.IGNORECASE)
+    family = [match for name in available if (match := pattern.fullmatch(name))]
+    for match in family:
+        _exactly(match.string, available)
+    if family and all(match[1] in "./" for match in family):
+        return {match[2]: match.string for match in family}
+    return [match.string for match in family]
+
+
+def _numbered(stem: str, available: list[str]) -> list[str]:
+    pattern = re.compile(rf"{re.escape(plain(stem))}[.\[(/]?(\d+)[\])]?")
+    found = sorted((int(match[1]), name) for name in available if (match := pattern.fullmatch(plain(name))))
+    numbers = [number for number, _ in found]
+    if found and numbers not in (list(range(len(found))), list(range(1, len(found) + 1))):
+        raise InputError(
+            f"{listed(name for _, name in found)} skip or repeat a number; fix the names, or list the columns to use"
+        )
+    return [name for _, name in found]
+
+
+def _twins(obs: Choice, available: list[str]) -> Choice | None:
+    """For observation columns x and v, the columns next_x and next_v (or x_next and v_next), in the same order."""
+    twins = [_exactly(f"next_{name}", available) or _exactly(f"{name}_next", available) for name in members(obs)]
+    found = [twin for twin in twins if twin]
+    if not found:
+        return None
+    if len(found) < len(twins):
+        lonely = [name for name, twin in zip(members(obs), twins, strict=True) if not twin]
+        raise InputError(
+            f"it has {listed(found)} but no next observation for {listed(lonely)}; name them with {spelled('next_obs')}"
+        )
+    return found[0] if isinstance(obs, str) else dict(zip(obs, found, strict=True)) if isinstance(obs, dict) else found

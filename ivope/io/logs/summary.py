@@ -1,0 +1,52 @@
+"""What was understood of a log, as a document of plain values."""
+
+from typing import Any
+
+import numpy as np
+
+from ivope.ope.observations import Layout, count
+from ivope.ope.resets import reset_rows
+from ivope.ope.returns import log_return
+from ivope.ope.transitions import Transitions
+
+
+def summarise(data: Transitions, gamma: float) -> dict[str, Any]:
+    """The document that `ivope inspect --json` prints."""
+    own_value = log_return(data, gamma)
+    runs = data.runs
+    last = runs.rows(runs.starts + runs.lengths - 1)
+    terminated = int(data.terminated.sum())
+    truncated = int((data.truncated & ~data.terminated).sum())
+    notes = [*data.notes, *filter(None, [data.start_doubt])]
+    if resets := int(reset_rows(data).sum()):
+        notes.append(f"Truncated rows that hold the reset observation as next_obs: {resets:,}. Evaluation drops them.")
+    return {
+        "format": 1,
+        "rows": len(data),
+        "episodes": len(last),
+        "terminated": terminated,
+        "truncated": truncated,
+        "unfinished": int((~(data.terminated[last] | data.truncated[last])).sum()),
+        "start_states": count(data.start_obs),
+        "weighted": data.weight is not None,
+        "observation": Layout.of(data.obs).describe(),
+        "actions": _actions(data),
+        "reward": _spread(data.reward),
+        "episode_length": _spread(runs.lengths),
+        "episode_reward": _spread(np.bincount(data.episode_index, data.reward)),
+        "gamma": gamma,
+        "log_return": own_value and {"value": own_value.value, "standard_error": own_value.standard_error},
+        "notes": notes,
+    }
+
+
+def _actions(data: Transitions) -> dict[str, Any]:
+    if data.n_actions is None:
+        low, high = data.action.min(axis=0).tolist(), data.action.max(axis=0).tolist()
+        return {"discrete": False, "size": len(low), "low": low, "high": high}
+    shares = np.bincount(data.action, minlength=data.n_actions) / len(data)
+    return {"discrete": True, "n_actions": data.n_actions, "shares": shares.tolist()}
+
+
+def _spread(values: np.ndarray) -> dict[str, float]:
+    return {"min": values.min().item(), "mean": float(values.mean(dtype=float)), "max": values.max().item()}

@@ -1,0 +1,133 @@
+"""Tables whose columns have types: Parquet files, Arrow tables and data frames."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ivope.errors import InputError
+from ivope.io.logs import cells
+from ivope.io.logs.columns import from_columns
+from ivope.io.logs.episodes import flat_keys
+from ivope.io.logs.limits import Budget
+from ivope.io.logs.names import Choice, choose, members
+from ivope.io.logs.options import Options
+from ivope.io.logs.steps import Steps
+from ivope.ope.observations import apply, parts
+
+_BATCH_ROWS = 1 << 16
+
+
+def read_parquet(path: Path, options: Options) -> Steps:
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+        schema, rows = file.schema_arrow, file.metadata.num_rows
+        plan = choose(schema.names, options)
+        Budget(options).check(parquet_bytes(file, _used(plan)))
+        # Text is read whole, since ids and decimal marks are judged by the whole column.
+        text = file.read([name for name in _used(plan) if _is_text(schema.field(name).type) or not rows])
+        read_text = column_reader(text, plan, options)
+
+        def read(name: str) -> Any:
+            if name in text.column_names:
+                return read_text(name)
+            whole, start = None, 0
+            for batch in file.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
+                piece = to_numpy(batch.column(name), name, start)
+                if whole is None:
+                    whole = apply(lambda part: np.empty((rows, *part.shape[1:]), part.dtype), piece)
+                for key, part in parts(piece).items():
+                    if part.shape[1:] != parts(whole)[key].shape[1:]:
+                        raise InputError(f"the lists in {name!r} change length at row {start}")
+                    parts(whole)[key][start : start + len(part)] = part
+                start += len(batch)
+            return whole
+
+        return from_columns(schema.names, plan, read, options)
+
+
+def parquet_bytes(file: Any, names: list[str]) -> int:
+    """The size of these columns once decoded, from the file's footer."""
+    widths = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
+    groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
+    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+    wanted = tuple(f"{name}." for name in names)
+    return sum(
+        max(chunk.num_values * widths.get(chunk.physical_type, 8), chunk.total_uncompressed_size)
+        for chunk in chunks
+        if f"{chunk.path_in_schema}.".startswith(wanted)
+    )
+
+
+def read_table(table: pa.Table, options: Options, separator: str = ",") -> Steps:
+    plan = choose(table.column_names, options)
+    return from_columns(table.column_names, plan, column_reader(table, plan, options, separator), options)
+
+
+def read_frame(frame: Any, options: Options) -> Steps:
+    """A pandas data frame. Levels of its index count as columns."""
+    levels = {name: frame.index.get_level_values(name) for name in frame.index.names if name and name not in frame}
+    available = [*map(str, frame.columns), *map(str, levels)]
+    columns = dict(zip(available, [*(series for _, series in frame.items()), *levels.values()], strict=True))
+    plan = choose(available, options)
+    # Object columns may hold arrays of any shape, which Arrow cannot.
+    nested = {name for name in _used(plan) if columns[name].dtype == object and _holds_arrays(columns[name])}
+    table = pa.table({name: pa.array(columns[name], from_pandas=True) for name in _used(plan) if name not in nested})
+    read = column_reader(table, plan, options)
+    return from_columns(available, plan, lambda name: list(columns[name]) if name in nested else read(name), options)
+
+
+def _holds_arrays(column: Any) -> bool:
+    return not np.isscalar(next(iter(column), 0))
+
+
+def column_reader(table: pa.Table, plan: dict[str, Choice], options: Options, separator: str = ",") -> Any:
+    """A function from a column's name to its array."""
+    text = {name: table[name] for name in _used(plan) if name in table.column_names and _is_text(table[name].type)}
+    text = {name: cells.trimmed(column) for name, column in text.items()}
+    numeric = {name: column for name, column in text.items() if name != plan.get("episode")}
+    decimal = options.decimal or cells.decimal_mark(numeric, separator)
+
+    def read(name: str) -> Any:
+        if name not in text:
+            return apply(lambda part: np.require(part, requirements="W"), to_numpy(table[name], name))
+        if name == plan.get("episode"):
+            return cells.ids(text[name], name)
+        return cells.numbers(text[name], name, decimal)
+
+    return read
+
+
+def to_numpy(column: Any, name: str, first_row: int = 0) -> Any:
+    """An Arrow column as an array [n, ...], or a dict of them for a column of structs."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if column.null_count:
+        raise cells.missing(name, first_row + pc.index(column.is_null(), True).as_py())
+    kind = column.type
+    if pa.types.is_struct(kind):
+        children = zip(kind.names, column.flatten(), strict=True)
+        return flat_keys({key: to_numpy(child, f"{name}.{key}", first_row) for key, child in children})
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        lengths = pc.list_value_length(column).to_numpy()
+        if (ragged := lengths != lengths[:1]).any():
+            raise InputError(f"the lists in {name!r} change length at row {first_row + ragged.argmax()}")
+        if column.flatten().null_count:
+            place = pc.index(column.flatten().is_null(), True).as_py()
+            raise cells.missing(name, first_row + place // lengths[0])
+        values = to_numpy(column.flatten(), name)
+        return apply(lambda part: part.reshape(len(column), lengths.max(initial=0), *part.shape[1:]), values)
+    if pa.types.is_decimal(kind):
+        column = column.cast(pa.float64())
+    return column.to_numpy(zero_copy_only=False)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
+
+
+def _used(plan: dict[str, Choice]) -> list[str]:
+    return list(dict.fromkeys(name for choice in plan.values() for name in members(choice)))

@@ -1,0 +1,111 @@
+"""Text tables: CSV, TSV and JSON Lines, plain or compressed."""
+
+import csv
+import io
+from collections.abc import Iterable
+from functools import reduce
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.json
+
+from ivope.errors import InputError
+from ivope.io.logs.limits import Budget
+from ivope.io.logs.names import USUAL, listed, plain
+from ivope.io.logs.options import Options, spelled
+from ivope.io.logs.steps import Steps
+from ivope.io.logs.tables import read_table
+
+_SEPARATORS = ",;\t| "
+_HEAD_LINES = 100
+_BLOCK_BYTES = 1 << 24
+
+
+def read_text(path: Path, options: Options) -> Steps:
+    budget = Budget(options)
+    budget.check(path.stat().st_size)
+    try:
+        content = _utf8(path, options.encoding, budget)
+    except LookupError:
+        raise InputError(f"{spelled('encoding')} is {options.encoding!r}, which is no text encoding") from None
+    except UnicodeError:
+        raise InputError(
+            f"it is not {options.encoding} text, nor a binary kind of log. If it is a table, save it as UTF-8 or give "
+            f"{spelled('encoding')}, such as utf-16 or cp1252"
+        ) from None
+    opening = bytes(content[:_BLOCK_BYTES]).lstrip()
+    if opening.startswith(b"{"):
+        blocks = pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES)
+        return read_table(pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(content)), blocks), options)
+    if opening.startswith(b"[") and ".json" in path.suffixes:
+        raise InputError("it is a JSON array; write JSON Lines, one object a line, as to_json(lines=True) does")
+    table, separator = _delimited(content, options)
+    del content
+    return read_table(table, options, separator)
+
+
+def _utf8(path: Path, encoding: str, budget: Budget) -> bytearray:
+    """The file as UTF-8 with plain line ends. Counted as it is read, since a compressed file declares no size."""
+    content = bytearray()
+    with io.TextIOWrapper(pa.input_stream(str(path)), encoding=encoding) as file:
+        while block := file.read(_BLOCK_BYTES):
+            budget.spend(len(block))
+            content += (block if content else block.removeprefix("\ufeff")).encode()
+    return content
+
+
+def _delimited(content: bytearray, options: Options) -> tuple[pa.Table, str]:
+    """The rows below the header that are not blank, with every cell as text."""
+    head = list(islice(io.BytesIO(content[:_BLOCK_BYTES]), _HEAD_LINES))
+    line, separator, names = _header((each.decode(errors="replace") for each in head), options)
+    ragged = []
+
+    def skip_blank(row: Any) -> str:
+        if row.text.strip(_SEPARATORS + '"\x1a'):
+            ragged.append(row)
+        return "error" if ragged else "skip"
+
+    below = pa.py_buffer(content)[sum(map(len, head[: line + 1])) :]
+    if not below.size:
+        raise InputError("the log has no rows below its header")
+    places = [str(place) for place in range(len(names))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(below),
+            pyarrow.csv.ReadOptions(column_names=places, block_size=_BLOCK_BYTES, use_threads=False),
+            pyarrow.csv.ParseOptions(separator, newlines_in_values=True, invalid_row_handler=skip_blank),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        if not ragged:
+            raise
+        raise InputError(
+            f"the header has {len(names)} cells, but the line {ragged[0].text!r:.80} has {ragged[0].actual_columns}; "
+            "complete or remove it, and quote any cell that holds the separator"
+        ) from None
+    filled = reduce(pc.or_, (pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in table.columns))
+    return (table if pc.all(filled).as_py() else table.filter(filled)).rename_columns(names), separator
+
+
+def _header(lines: Iterable[str], options: Options) -> tuple[int, str, list[str]]:
+    """The header is the widest early line that names a reward, which passes over titles and shows the separator."""
+    rewards = {plain(name) for name in ([options.reward] if options.reward else USUAL["reward"])}
+    widest: list[str] = []
+    found = []
+    for number, line in enumerate(lines):
+        for rank, separator in enumerate(_SEPARATORS):
+            names = [name.strip() for name in next(csv.reader([line], delimiter=separator), [])]
+            widest = max(widest, names, key=len) if separator != " " else widest
+            if len(names) >= 3 and rewards & set(map(plain, names)):
+                found.append((separator == " ", -sum(map(bool, names)), number, rank, names))
+    if not found:
+        raise InputError(
+            f"none of its first {_HEAD_LINES} lines is a header with a column {options.reward or 'reward'!r}; add a "
+            f"header, or name the column with {spelled('reward')}. The widest line holds {listed(widest)}"
+        )
+    *_, number, rank, names = min(found)
+    return number, _SEPARATORS[rank], names
