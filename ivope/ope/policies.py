@@ -1,5 +1,6 @@
 """The policy under evaluation: any callable on a batch of observations, with its output checked."""
 
+import contextlib
 import inspect
 import math
 import numbers
@@ -9,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
-from ivope.ope.observations import Observations, count
+from ivope.ope.observations import Observations, count, parts
+from ivope.ope.transitions import Transitions
 
 Act = Callable[..., Any]
 
 CHUNK_ROWS = 32_768
 CHUNK_NUMBERS = 2**22
 SUM_TOLERANCE = 5e-3  # admits half precision and probabilities typed to three decimals
+
+_SCORES = "apply softmax or argmax, or load the policy with --scores (in Python, load_policy(..., scores=True))"
 
 
 class Declared:
@@ -25,6 +29,11 @@ class Declared:
     path: str | None = None
     discrete: bool | None = None
     n_actions: int | None = None
+
+    __call__: Act
+
+    def check(self, data: Transitions) -> None:
+        """Raises `InputError` if the log shows that the policy was loaded wrongly."""
 
 
 class Policy:
@@ -40,14 +49,21 @@ class Policy:
         self.path = self._declared.path
         # Exploration is mixed in here, because only the log may know how many actions there are.
         self._epsilon, self._inner = (act.epsilon, act.act) if isinstance(act, EpsilonGreedy) else (0.0, act)
-        self._takes_rng = _takes_rng(self._inner)
+        self._takes_rng = takes_rng(self._inner)
 
     def __repr__(self) -> str:
         return f"Policy({self.name!r})"
 
+    def check(self, data: Transitions) -> None:
+        """Refuses a checkpoint that only the log shows to be unusable, such as one that lacks its statistics."""
+        if isinstance(self._inner, Declared):
+            self._inner.check(data)
+
     def probabilities(self, obs: Observations, n_actions: int, rng: np.random.Generator) -> np.ndarray:
         """The chance of each discrete action, float32 [n, n_actions]."""
         self._require_kind(discrete=True)
+        if self._declared.n_actions not in (None, n_actions):
+            raise self._error(f"takes {self._declared.n_actions} actions, but the log has {n_actions}")
         table = np.zeros((count(obs), n_actions), np.float32)
         for start, output in self._outputs(obs, rng):
             rows = table[start : start + len(output)]
@@ -86,8 +102,7 @@ class Policy:
 
     def _outputs(self, obs: Observations, rng: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
         """Each chunk's first row, and the policy's finite output with one row for each observation."""
-        parts = obs.values() if isinstance(obs, dict) else [obs]
-        width = sum(math.prod(part.shape[1:]) for part in parts)
+        width = sum(math.prod(part.shape[1:]) for part in parts(obs).values())
         step = max(1, min(CHUNK_ROWS, CHUNK_NUMBERS // max(width, 1)))
         total = count(obs)
         for start in range(0, total, step):
@@ -105,7 +120,7 @@ class Policy:
 
     def _call(self, obs: Observations, rng: np.random.Generator) -> np.ndarray:
         try:
-            output = self._inner(obs, rng=rng) if self._takes_rng else self._inner(obs)
+            return as_numbers(self._inner(obs, rng=rng) if self._takes_rng else self._inner(obs))
         except InputError as error:
             raise InputError(f"policy {self.name!r}: {error}") from error
         except Exception as error:
@@ -113,17 +128,6 @@ class Policy:
                 f"failed on a batch of {count(obs)} observations of shape {observation_shape(obs)}: "
                 f"{type(error).__name__}: {error}. It must take a NumPy batch of the log's observations"
             ) from error
-        if hasattr(output, "detach"):  # a torch tensor; NumPy has no bfloat16
-            output = output.detach().cpu()
-            output = output.double() if output.is_floating_point() else output
-        try:
-            array = np.asarray(output)
-        except (ValueError, TypeError, RuntimeError):
-            array = np.asarray(None)
-        if array.dtype.kind not in "biuf":
-            hint = "; if it returns (actions, state), keep only the actions" if isinstance(output, tuple) else ""
-            raise self._error(f"returned a {type(output).__name__} that is not one array of numbers{hint}")
-        return array
 
     def _indices(self, output: np.ndarray, n_actions: int, start: int) -> np.ndarray:
         if output.size != len(output):
@@ -153,20 +157,20 @@ class Policy:
         if table.min() < 0:
             row = _first_row(table < 0)
             logarithms = table.max() <= 0 and abs(np.exp(table[row]).sum() - 1) < SUM_TOLERANCE
-            guess = "log-probabilities; apply exp" if logarithms else "logits or Q-values; apply softmax or argmax"
+            guess = "log-probabilities; apply exp" if logarithms else f"logits or Q-values; {_SCORES}"
             raise self._error(f"returned negative probabilities at row {start + row}. They look like {guess}")
         if totals.min() < 1 - SUM_TOLERANCE or totals.max() > 1 + SUM_TOLERANCE:
             row = _first_row(np.abs(totals - 1) > SUM_TOLERANCE)
             raise self._error(
                 f"returned probabilities that do not sum to 1: row {start + row} sums to {totals[row]:.4g}. "
-                "If they are logits or Q-values, apply softmax or argmax"
+                f"If they are logits or Q-values, {_SCORES}"
             )
         return table / totals[:, None]
 
     def _require_kind(self, discrete: bool) -> None:
         if self._declared.discrete not in (None, discrete):
             own, logged = ("continuous", "discrete") if discrete else ("discrete", "continuous")
-            raise self._error(f"takes {own} actions, but the log's actions are {logged}")
+            raise self._error(f"takes {own} actions, but the log's actions were read as {logged}")
 
     def _error(self, fault: str) -> InputError:
         return InputError(f"policy {self.name!r} {fault}")
@@ -187,7 +191,7 @@ class EpsilonGreedy(Declared):
         self.epsilon: float = float(epsilon)
         self.gamma, self.path, self.discrete = known.gamma, known.path, True
         self.n_actions = n_actions or known.n_actions
-        self._checked = Policy("epsilon-greedy", self)
+        self._checked: Policy = Policy("epsilon-greedy", self)
 
     def __call__(self, obs: Observations, rng: np.random.Generator | None = None) -> np.ndarray:
         if self.n_actions is None:
@@ -212,7 +216,19 @@ def observation_shape(obs: Observations) -> tuple[int, ...] | dict[str, tuple[in
     return {key: part.shape[1:] for key, part in obs.items()} if isinstance(obs, dict) else obs.shape[1:]
 
 
-def _takes_rng(act: Act) -> bool:
+def as_numbers(output: Any) -> np.ndarray:
+    """A policy's output, which may be a list or a tensor on any device, as an array."""
+    if hasattr(output, "detach"):
+        output = output.detach().cpu()
+        output = output.double() if output.is_floating_point() else output  # NumPy has no bfloat16
+    with contextlib.suppress(ValueError):  # ragged
+        if (array := np.asarray(output)).dtype.kind in "biuf":
+            return array
+    hint = "; if it returns (actions, state), keep only the actions" if isinstance(output, tuple) else ""
+    raise InputError(f"it returned a {type(output).__name__} that is not one array of numbers{hint}")
+
+
+def takes_rng(act: Act) -> bool:
     try:
         return "rng" in inspect.signature(act).parameters
     except (TypeError, ValueError):  # built-ins have no signature

@@ -1,28 +1,105 @@
 """Turns whatever the user has into callables on a batch of observations."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ivope.errors import InputError
-from ivope.io.policies.functions import import_object, is_function_spec
+from ivope.io.pickles import is_a
+from ivope.io.policies.functions import Adapted, import_object, is_function_spec
 from ivope.io.policies.names import default_names
-from ivope.ope.policies import Act, Policy, epsilon_greedy
+from ivope.io.policies.normalisation import Statistics
+from ivope.ope.policies import Act, Declared, Policy, epsilon_greedy
+
+__all__ = ["load_policy", "named_policies"]
 
 
-def load_policy(source: Any, *, epsilon: float = 0.0) -> Act:
-    """A callable on a NumPy batch of observations."""
-    act = import_object(source) if is_function_spec(source) else source
-    act = act.act if isinstance(act, Policy) else act
-    return epsilon_greedy(act, epsilon) if epsilon else act
+def load_policy(
+    source: Any,
+    *,
+    epsilon: float = 0.0,
+    stochastic: bool = False,
+    trust: bool = False,
+    vecnormalize: Any = None,
+    scores: bool = False,
+) -> Act:
+    """A callable on a NumPy batch of raw observations.
+
+    Args:
+        source: an SB3 model or the path of its zip, an ONNX file, "module:name", a torch module or a callable.
+        epsilon: how often the action is replaced by a uniform draw from all the discrete actions.
+        stochastic: an SB3 policy samples, as in `predict(deterministic=False)`, and scores go through a softmax.
+        trust: lets a checkpoint run the custom code that it needs.
+        vecnormalize: a `VecNormalize` or the path of its file; False for none. By default a checkpoint's own is found.
+        scores: a function, module or ONNX file returns Q-values or logits, and the highest is taken.
+    """
+    if isinstance(source, Policy):
+        source = source.act
+    elif is_function_spec(source):
+        source = import_object(source)
+    act = _load(source, stochastic, trust, vecnormalize, scores)
+    return epsilon_greedy(act, epsilon) if epsilon != 0 else act
 
 
 def named_policies(policies: Any, **options: Any) -> list[Policy]:
-    """One policy, a list or a dict by name, each loaded with `options` as `load_policy` does."""
+    """One policy, a list or a dict by name, each loaded with the options of `load_policy`."""
     if isinstance(policies, Mapping):
         names, sources = [str(name) for name in policies], list(policies.values())
     else:
-        sources = list(policies) if isinstance(policies, list | tuple) else [policies]
+        several = hasattr(policies, "__iter__") and not (callable(policies) or isinstance(policies, str))
+        sources = _without_repeated_files(list(policies)) if several else [policies]
         names = default_names(sources)
     if not sources:
         raise InputError("no policies were given; give at least one")
+    if len(set(names)) < len(names):
+        raise InputError(f"two policies have the same name among {', '.join(names)}; give each its own")
     return [Policy(name, load_policy(source, **options)) for name, source in zip(names, sources, strict=True)]
+
+
+def _load(source: Any, stochastic: bool, trust: bool, vecnormalize: Any, scores: bool) -> Act:
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if path is not None and Path(path).suffix.lower() != ".onnx":
+        from ivope.io.policies import sb3
+
+        return sb3.from_file(_existing(path), stochastic, trust, vecnormalize)
+    if is_a(source, "BaseAlgorithm", "BasePolicy") and hasattr(source, "observation_space"):
+        from ivope.io.policies import sb3
+
+        return sb3.from_model(source, stochastic, vecnormalize)
+    if path is not None:
+        from ivope.io.policies import onnx
+
+        source = onnx.from_file(_existing(path), vecnormalize)
+    elif isinstance(source, type) or not callable(source):
+        what = f"the class {source.__name__}, not an instance" if isinstance(source, type) else type(source).__name__
+        raise InputError(
+            "a policy must be a callable on a batch of observations, a torch module, an SB3 model, "
+            f"a .zip or .onnx file, or module:function; got {what}"
+        )
+    elif isinstance(source, Declared):
+        if stochastic or vecnormalize:
+            raise InputError("this policy is already loaded; give stochastic and vecnormalize where it is first loaded")
+        return source
+    elif is_a(source, "Module") and hasattr(source, "parameters"):
+        from ivope.io.policies.torch_modules import TorchModule
+
+        source = TorchModule(source)
+    statistics = Statistics.given(vecnormalize)
+    return Adapted(source, statistics, scores, stochastic, path) if statistics or scores or path else source
+
+
+def _existing(path: str) -> str:
+    """`path`, with the .zip that SB3's `save` adds if the caller left it off."""
+    for candidate in (path, f"{path}.zip"):
+        if os.path.isfile(expanded := os.path.expanduser(candidate)):
+            return expanded
+    if os.path.isdir(path):
+        raise InputError(f"{path} is a folder; name the checkpoints in it, such as {os.path.join(path, '*.zip')}")
+    raise InputError(f"no such policy file: {path}; give an SB3 .zip, an .onnx file or module:function")
+
+
+def _without_repeated_files(sources: list[Any]) -> list[Any]:
+    """Overlapping shell patterns name a file twice."""
+    keys = [os.fspath(item) if isinstance(item, str | os.PathLike) else index for index, item in enumerate(sources)]
+    return list(dict(zip(keys, sources, strict=True)).values())

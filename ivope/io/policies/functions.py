@@ -1,40 +1,81 @@
-"""Policies named as `module:function`, which the user asks us to import."""
+"""Policies that are the user's own code: found by `module:function`, and adapted to the loading options."""
 
 import functools
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from ivope.errors import InputError
+from ivope.io.policies.normalisation import Statistics
+from ivope.ope.observations import Observations
+from ivope.ope.policies import Act, Declared, as_numbers, takes_rng
+
+
+class Adapted(Declared):
+    """`act` on normalised observations, with its output read as scores if the user says that they are."""
+
+    def __init__(self, act: Act, statistics: Statistics | None, scores: bool, softmax: bool, path: str | None) -> None:
+        self.act, self.statistics, self.scores, self.softmax, self.path = act, statistics, scores, softmax, path
+        self._takes_rng = takes_rng(act)
+
+    def __call__(self, obs: Observations, rng: np.random.Generator | None = None) -> Any:
+        if self.statistics:
+            obs = self.statistics.normalise(obs)
+        output = self.act(obs, rng=rng or np.random.default_rng()) if self._takes_rng else self.act(obs)
+        return self._probabilities(as_numbers(output).astype(np.float64)) if self.scores else output
+
+    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
+        if scores.ndim != 2 or scores.shape[1] < 2:
+            raise InputError(f"scores need one column for each action, but the output has shape {scores.shape}")
+        best = scores.max(axis=1, keepdims=True)
+        if not np.isfinite(best).all():  # a lower score may be -inf, which masks its action
+            raise InputError(f"the scores hold NaN or infinity at row {int(np.isfinite(best).argmin())}")
+        weights = np.exp(scores - best) if self.softmax else np.arange(scores.shape[1]) == scores.argmax(1)[:, None]
+        return weights / weights.sum(axis=1, keepdims=True)
 
 
 def is_function_spec(source: Any) -> bool:
     """Whether `source` reads as `package.module:name`, and is not the name of a file."""
-    if not isinstance(source, str) or source.endswith((".zip", ".onnx", ".pt", ".pth")) or os.path.exists(source):
+    if not isinstance(source, str) or source.endswith((".zip", ".onnx")) or os.path.exists(source):
         return False
     module, _, name = source.partition(":")
     return all(word.isidentifier() for word in (*module.split("."), *name.split(".")))
+
+
+@contextmanager
+def importing_from_current_folder() -> Iterator[None]:
+    """An installed command, unlike `python`, does not have the current folder on its path."""
+    folder = os.getcwd()
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
 
 
 def import_object(spec: str) -> Any:
     """The object that `module:name` names, looking in the current folder first."""
     module_name, _, name = spec.partition(":")
     module_name = module_name.removesuffix(".py")
-    folder = os.getcwd()
-    sys.path.insert(0, folder)
-    importlib.invalidate_caches()
     try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
+        with importing_from_current_folder():
+            module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"cannot import {module_name!r} for the policy {spec}: {type(error).__name__}: {error}. "
             "The module must be installed, or in the current folder"
         ) from error
-    finally:
-        sys.path.remove(folder)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{module_name} has no {name!r}; it offers {', '.join(own) or 'no callable'}") from None
+        raise InputError(
+            f"{module_name} (from {getattr(module, '__file__', 'Python itself')}) has no {name!r}; "
+            f"it offers {', '.join(own[:20]) or 'no callable'}"
+        ) from None
