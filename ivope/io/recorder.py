@@ -1,0 +1,177 @@
+"""Records a log from a Gymnasium environment, during any training run or from a given policy."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from ivope import progress
+from ivope.errors import InputError
+from ivope.files import PathLike
+from ivope.io.pickles import is_a
+from ivope.io.policies import named_policies
+from ivope.ope.observations import Layout, Observations, apply
+from ivope.ope.policies import Policy, draw_actions
+from ivope.ope.transitions import Transitions
+
+_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+_BLOCK_ROWS = 1024
+
+
+class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+    """Keeps every step of one environment in memory, and changes nothing that passes through it.
+
+    A reset in mid-episode marks the row before it as truncated. Discrete actions are counted from 0.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        if is_a(env, "VectorEnv", "VecEnv"):
+            raise InputError(
+                "RecordTransitions wraps one environment, not a vector of them. Wrap each, with SB3's "
+                "make_vec_env(id, n, wrapper_class=RecordTransitions) or gymnasium.make_vec(id, n, "
+                "vectorization_mode='sync', wrappers=[RecordTransitions]), then call RecordTransitions.merge(envs)"
+            )
+        if not isinstance(env.action_space, _ARRAY_SPACES):
+            raise InputError(f"cannot record actions in {env.action_space}; wrap the environment to take an array")
+        _arrays(env.observation_space, None)
+        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+        self._blocks: list[dict[str, Observations]] = []
+        self._rows: list[dict[str, Any]] = []  # the latest steps, not yet packed into a block
+        self._current: Observations | None = None  # None between an episode's end and the next start
+        self._resets_itself = _has_autoreset(env)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        if self._rows:
+            self._rows[-1] = _ended(self._rows[-1])
+        self._current = as_batch(self.observation_space, obs)
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        space = self.action_space
+        taken = np.array(action).reshape(1, -1) - (space.start if isinstance(space, spaces.Discrete) else 0)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        after = as_batch(self.observation_space, obs)
+        if self._current is not None:
+            if len(self._rows) == _BLOCK_ROWS:
+                self._blocks.append(_joined(self._rows))
+                self._rows = []
+            outcome = {"reward": np.array(reward, float).ravel(), "terminated": [terminated], "truncated": [truncated]}
+            self._rows.append({"obs": self._current, "action": taken, "next_obs": after} | outcome)
+            self._current = None if terminated or truncated else after
+        elif self._resets_itself:
+            self._current = after
+        return obs, reward, terminated, truncated, info
+
+    def transitions(self) -> Transitions:
+        """The log so far. An unfinished episode ends in it as truncated, and its recording goes on."""
+        return self.merge([self])
+
+    def save(self, path: PathLike) -> None:
+        """Writes the log so far as an .npz file."""
+        self.transitions().save(path)
+
+    def recording(self) -> tuple[spaces.Space, list[dict[str, Any]]]:
+        """The action space and the blocks of rows. It is public so that a vector environment can ask its workers."""
+        latest = [_joined([*self._rows[:-1], _ended(self._rows[-1])])] if self._rows else []
+        return self.action_space, self._blocks + latest
+
+    @staticmethod
+    def merge(envs: Any) -> Transitions:
+        """One log from a list of wrapped environments, or from an SB3 or Gymnasium vector of them.
+
+        Call it before closing a vector that runs in other processes.
+        """
+        recordings = _recordings(envs)
+        blocks = [block for _, own in recordings for block in own]
+        if not blocks:
+            raise InputError("nothing has been recorded yet; step the environment first")
+        space = recordings[0][0]
+        if any(other != space for other, _ in recordings) or len({Layout.of(block["obs"]) for block in blocks}) > 1:
+            raise InputError("cannot merge environments with different observations or actions; save each one alone")
+        n_actions = int(space.n) if isinstance(space, spaces.Discrete) else None
+        return Transitions(**_joined(blocks), n_actions=n_actions, discrete=n_actions is not None)  # type: ignore[arg-type]
+
+
+def collect(env_id: str, policy: Any, rows: int, seed: int = 0) -> Transitions:
+    """`rows` steps of a Gymnasium environment under `policy`, of any supported kind. With None, actions are random."""
+    if rows < 1 or seed < 0:
+        raise InputError(f"rows is {rows} and seed is {seed}; give at least 1 row, and a seed of 0 or more")
+    actor = None if policy is None else named_policies([policy])[0]
+    try:
+        made = gymnasium.make(env_id)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"cannot make the environment {env_id!r}: {error}") from None
+    with closing(made):
+        env = RecordTransitions(made)
+        rng = np.random.default_rng([seed, 1])  # not `seed` itself, which would repeat the environment's draws
+        env.action_space.seed(int(rng.integers(2**31)))
+        obs, _ = env.reset(seed=seed)
+        for _ in progress.steps(f"recording {env_id}", rows):
+            action = _action(actor, env, obs, rng) if actor else env.action_space.sample()
+            obs, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                obs, _ = env.reset()
+        return env.transitions()
+
+
+def as_batch(space: spaces.Space, obs: Any) -> Observations:
+    """A copy of one observation as a batch of one. Nested dicts and tuples become one dict, with keys like `a.0`."""
+    arrays = _arrays(space, obs)
+    return arrays.get("", arrays)
+
+
+def _arrays(space: spaces.Space, obs: Any, name: str = "") -> dict[str, np.ndarray]:
+    """With None for `obs`, this only checks that the space can be recorded."""
+    if isinstance(space, _ARRAY_SPACES):
+        return {} if obs is None else {name: np.array(obs, space.dtype).reshape(1, *space.shape or ())}
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        raise InputError(f"cannot record observations in {space}; wrap the environment so that it gives arrays")
+    arrays: dict[str, np.ndarray] = {}
+    for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+        arrays |= _arrays(part, None if obs is None else obs[key], f"{name}.{key}" if name else str(key))
+    return arrays
+
+
+def _action(policy: Policy, env: gymnasium.Env, obs: Any, rng: np.random.Generator) -> Any:
+    space, batch = env.action_space, as_batch(env.observation_space, obs)
+    if isinstance(space, spaces.Discrete):
+        return int(space.start + draw_actions(policy.probabilities(batch, int(space.n), rng), rng)[0])
+    shape = space.shape or ()
+    return policy.actions(batch, math.prod(shape), rng).reshape(shape).astype(space.dtype)
+
+
+def _recordings(envs: Any) -> Sequence[tuple[spaces.Space, list[dict[str, Any]]]]:
+    # Each asks first, since a failed call would kill a worker process.
+    if is_a(envs, "VecEnv"):
+        if envs.has_attr("recording"):
+            return envs.env_method("recording")
+    elif is_a(envs, "VectorEnv"):
+        if hasattr(envs.unwrapped, "call") and all(envs.unwrapped.call("has_wrapper_attr", "recording")):
+            return envs.unwrapped.call("recording")
+    else:
+        each = [envs] if isinstance(envs, gymnasium.Env) else list(envs)
+        if all(env.has_wrapper_attr("recording") for env in each):
+            return [env.get_wrapper_attr("recording")() for env in each]
+    raise InputError("not every environment is being recorded; wrap each one in RecordTransitions")
+
+
+def _has_autoreset(env: gymnasium.Env) -> bool:
+    return isinstance(env, gymnasium.Wrapper) and (
+        isinstance(env, gymnasium.wrappers.Autoreset) or _has_autoreset(env.env)
+    )
+
+
+def _ended(row: dict[str, Any]) -> dict[str, Any]:
+    return row if row["terminated"][0] else row | {"truncated": [True]}
+
+
+def _joined(blocks: list[dict[str, Any]]) -> dict[str, Observations]:
+    return {
+        name: apply(lambda *pieces: np.concatenate(pieces), *(block[name] for block in blocks)) for name in blocks[0]
+    }
