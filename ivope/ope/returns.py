@@ -78,9 +78,14 @@ def log_return(data: Transitions, gamma: float) -> LogReturn | None:
     influence = records.by_episode(weight / at_risk[step] * surprise) + tail_share * tail_influence
     influence *= math.sqrt(records.episodes / max(1, records.episodes - 1))
 
-    # How far off a value could be when the records give no handle on it.
-    spread = max(float(data.reward.std(dtype=float)) / (1 - gamma), abs(tail) * bool(data.terminated.any()))
-    tail_error = spread if records.episodes == 1 else tail_share * min(spread, _drift(records, longest, gamma))
+    # One episode shows no sampling error, and two steps show no trend: both fall back on the rewards' own scale.
+    end_at_once = abs(tail) * bool(data.terminated.any())
+    if records.episodes == 1 or longest < 3:
+        spread = max(float(data.reward.std(dtype=float)) / (1 - gamma), end_at_once)
+        tail_error = spread * (1.0 if records.episodes == 1 else tail_share)
+    else:
+        widest = max(float(np.ptp(data.reward)) / (1 - gamma), end_at_once)
+        tail_error = tail_share * min(widest, _drift(records, longest, gamma))
     error = math.hypot(float(np.linalg.norm(influence)), tail_error)
     return LogReturn(float(from_step[0]), error, records.episodes, influence, episode_ids, tail_error, tail_share)
 
@@ -121,8 +126,6 @@ def _records(data: Transitions, episode_ids: np.ndarray, episode_weight: np.ndar
 
 def _drift(records: _Records, longest: int, gamma: float) -> float:
     """How far the tail's value would move if the trend of the late steps, less its noise, went on."""
-    if longest < 3:
-        return math.inf
     first = longest // 2
     middle = (first + longest) // 2
     earlier, earlier_influence = records.steady_value(first, middle, gamma)

@@ -1,5 +1,6 @@
 """Reads a log from a file or a live object. A reader's module is imported only when its format is met."""
 
+import csv
 import dataclasses
 import importlib
 import os
@@ -37,7 +38,17 @@ _OBJECT_READERS = {
 _KINDS = "a path, a replay buffer, a Minari dataset, a data frame, a dict of arrays or a sequence of dm-env timesteps"
 
 # What libraries raise on a file that is cut off or is not laid out as its kind should be.
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    csv.Error,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def load(source: Any, **options: Any) -> "Transitions":

@@ -1,6 +1,7 @@
 """Turns cells of text into numbers. A cell that could mean two numbers is refused, never guessed."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ def missing(name: str, row: int) -> InputError:
 
 
 def trimmed(column: Any) -> Any:
-    return pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null("")).combine_chunks()
+    text = pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null(""))
+    return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
 
 
 def decimal_mark(columns: dict[str, Any], separator: str) -> str:
@@ -65,6 +67,17 @@ def numbers(column: Any, name: str, decimal: str) -> np.ndarray:
     if (bad := stray_mark | ~_matches(text, _NUMBER)).any():
         raise _not_a_number(column, name, int(bad.argmax()))
     return np.asarray(_cast(text))
+
+
+def times(column: Any, name: str, decimal: str) -> np.ndarray:
+    """Numbers, or ISO 8601 times."""
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            return np.array(column.cast(pa.timestamp("ns", zone)).cast(pa.int64()))
+    try:
+        return numbers(column, name, decimal)
+    except InputError as error:
+        raise InputError(f"{error}; or pass '' as {spelled('step')} if it does not order the rows") from None
 
 
 def ids(column: Any, name: str) -> np.ndarray:

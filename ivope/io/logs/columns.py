@@ -40,7 +40,7 @@ def from_columns(available: list[str], plan: dict[str, Choice], read: Read, opti
         steps.notes.append(f"Rows are weighted by {plan['weight']!r}; pass '' as {spelled('weight')} to ignore it.")
 
     if markers["step"] is not None and (steps.episode is not None or options.step):
-        _put_in_time_order(steps, markers, str(plan["step"]))
+        _put_in_time_order(steps, markers, str(plan["step"]), named=bool(options.step))
     bounded = _mark_boundaries(steps, markers)
     if count(steps.obs) > rows and steps.next_obs is None:
         _split_final_observations(steps)
@@ -80,7 +80,7 @@ def _gather(field: str, choice: Choice, read: Read) -> Any:
     return stack
 
 
-def _put_in_time_order(steps: Steps, markers: dict[str, Any], name: str) -> None:
+def _put_in_time_order(steps: Steps, markers: dict[str, Any], name: str, named: bool) -> None:
     """Sorts by the step column if rows are out of order, and refuses repeated or missing steps."""
     steps.check()
     step, advice = markers["step"], f"or pass '' as {spelled('step')} to take the rows in the order given"
@@ -96,6 +96,10 @@ def _put_in_time_order(steps: Steps, markers: dict[str, Any], name: str) -> None
         if (repeated := (times[1:] == times[:-1]) & within).any():
             row = order[1:][repeated.argmax()]
             raise InputError(f"row {row} repeats {name!r} {step[row]} of its episode; remove the repeat, {advice}")
+        if not named and plain(name) == "t" and (np.diff(times)[within] != 1).any():  # t may be no time at all
+            raise InputError(
+                f"the rows are not in the order of {name!r}; give it as {spelled('step')} to sort by it, {advice}"
+            )
         steps.keep(order)
         markers["start"] = None if markers["start"] is None else markers["start"][order]
         steps.notes.append(f"Rows were put in the order of {name!r}.")

@@ -96,7 +96,7 @@ def column_reader(table: pa.Table, plan: dict[str, Choice], options: Options, se
             return apply(lambda part: np.require(part, requirements="W"), to_numpy(table[name], name))
         if name == plan.get("episode"):
             return cells.ids(text[name], name)
-        return cells.numbers(text[name], name, decimal)
+        return (cells.times if name == plan.get("step") else cells.numbers)(text[name], name, decimal)
 
     return read
 
@@ -117,7 +117,11 @@ def to_numpy(column: Any, name: str, first_row: int = 0) -> Any:
         if column.flatten().null_count:
             place = pc.index(column.flatten().is_null(), True).as_py()
             raise cells.missing(name, first_row + place // lengths[0])
-        values = to_numpy(column.flatten(), name)
+        items = column.flatten()
+        if _is_text(items.type):
+            items = cells.trimmed(items)
+            items = pa.array(cells.numbers(items, name, cells.decimal_mark({name: items}, ",")))
+        values = to_numpy(items, name)
         return apply(lambda part: part.reshape(len(column), lengths.max(initial=0), *part.shape[1:]), values)
     if pa.types.is_decimal(kind):
         column = column.cast(pa.float64())

@@ -37,31 +37,39 @@ def read_text(path: Path, options: Options) -> Steps:
             f"it is not {options.encoding} text, nor a binary kind of log. If it is a table, save it as UTF-8 or give "
             f"{spelled('encoding')}, such as utf-16 or cp1252"
         ) from None
-    opening = bytes(content[:_BLOCK_BYTES]).lstrip()
-    if opening.startswith(b"{"):
-        blocks = pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES)
-        return read_table(pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(content)), blocks), options)
-    if opening.startswith(b"[") and ".json" in path.suffixes:
-        raise InputError("it is a JSON array; write JSON Lines, one object a line, as to_json(lines=True) does")
-    table, separator = _delimited(content, options)
+    head = content[:_BLOCK_BYTES].to_pybytes()
+    if head.lstrip().startswith(b"{") or {".json", ".jsonl", ".ndjson"} & set(path.suffixes):
+        table, separator = _json_lines(content), ","
+    else:
+        table, separator = _delimited(content, head, options)
     del content
     return read_table(table, options, separator)
 
 
-def _utf8(path: Path, encoding: str, budget: Budget) -> bytearray:
+def _utf8(path: Path, encoding: str, budget: Budget) -> pa.Buffer:
     """The file as UTF-8 with plain line ends. Counted as it is read, since a compressed file declares no size."""
-    content = bytearray()
+    content = pa.BufferOutputStream()
     with io.TextIOWrapper(pa.input_stream(str(path)), encoding=encoding) as file:
         while block := file.read(_BLOCK_BYTES):
             budget.spend(len(block))
-            content += (block if content else block.removeprefix("\ufeff")).encode()
-    return content
+            content.write((block if content.tell() else block.removeprefix("\ufeff")).encode())
+    return content.getvalue()
 
 
-def _delimited(content: bytearray, options: Options) -> tuple[pa.Table, str]:
+def _json_lines(content: pa.Buffer) -> pa.Table:
+    try:
+        return pyarrow.json.read_json(pa.BufferReader(content), pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES))
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            "JSON Lines needs one JSON object a line, with no enclosing array, comments or NaN, and one type of value "
+            f"under each key, as to_json(orient='records', lines=True) writes. The parser said: {error!s:.300}"
+        ) from None
+
+
+def _delimited(content: pa.Buffer, head: bytes, options: Options) -> tuple[pa.Table, str]:
     """The rows below the header that are not blank, with every cell as text."""
-    head = list(islice(io.BytesIO(content[:_BLOCK_BYTES]), _HEAD_LINES))
-    line, separator, names = _header((each.decode(errors="replace") for each in head), options)
+    lines = list(islice(io.BytesIO(head), _HEAD_LINES))
+    line, separator, names = _header((each.decode(errors="replace") for each in lines), options)
     ragged = []
 
     def skip_blank(row: Any) -> str:
@@ -69,7 +77,7 @@ def _delimited(content: bytearray, options: Options) -> tuple[pa.Table, str]:
             ragged.append(row)
         return "error" if ragged else "skip"
 
-    below = pa.py_buffer(content)[sum(map(len, head[: line + 1])) :]
+    below = content[sum(map(len, lines[: line + 1])) :]
     if not below.size:
         raise InputError("the log has no rows below its header")
     places = [str(place) for place in range(len(names))]
@@ -77,7 +85,7 @@ def _delimited(content: bytearray, options: Options) -> tuple[pa.Table, str]:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(below),
             pyarrow.csv.ReadOptions(column_names=places, block_size=_BLOCK_BYTES, use_threads=False),
-            pyarrow.csv.ParseOptions(separator, newlines_in_values=True, invalid_row_handler=skip_blank),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_blank),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
         )
     except pa.ArrowInvalid:
