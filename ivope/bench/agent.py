@@ -12,9 +12,10 @@ from ivope.files import atomic_path
 
 @dataclass(frozen=True)
 class Agent:
-    """A policy, how many steps it was trained for, and its true value with the standard error."""
+    """A policy, the seed and steps of its training, and its true value with the standard error."""
 
     policy: QPolicy
+    seed: int
     steps: int
     value: float
     error: float
@@ -28,7 +29,7 @@ def save_agents(agents: dict[str, Agent], record: Path) -> None:
     with atomic_path(record.with_suffix(".safetensors")) as scratch:
         scratch.write_bytes(safetensors.numpy.save(tensors))
     facts = {
-        name: {"steps": agent.steps, "epsilon": agent.policy.epsilon, "value": agent.value, "error": agent.error}
+        name: {"epsilon": agent.policy.epsilon} | {key: fact for key, fact in vars(agent).items() if key != "policy"}
         for name, agent in agents.items()
     }
     with atomic_path(record) as scratch:

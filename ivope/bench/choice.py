@@ -24,17 +24,17 @@ Candidates = dict[str, tuple[int, QPolicy]]  # by name: the steps of training, a
 
 
 def choose_agents(
-    task: Task, recipe: Recipe, regime: str, snapshots: dict[int, QPolicy], rng: np.random.Generator
+    task: Task, recipe: Recipe, regime: str, snapshots: dict[int, QPolicy], seed: int, rng: np.random.Generator
 ) -> dict[str, Agent]:
     """Picks the regime's policies from a run's snapshots, then values them on episodes that had no say in the pick."""
     with progress.stage("choosing among checkpoints"):
-        seed = int(rng.integers(2**31))
-        chosen = _best(task, recipe, snapshots, seed) if regime == "near" else _spread(task, snapshots, seed)
+        shared = int(rng.integers(2**31))
+        chosen = _best(task, recipe, snapshots, shared) if regime == "near" else _spread(task, snapshots, shared)
     agents = {}
     with progress.stage("measuring true values", len(chosen)) as advance:
         for name, (steps, policy) in chosen.items():
             max_error = recipe.max_error if policy.epsilon else recipe.max_error_greedy
-            agents[name] = Agent(policy, steps, *true_value(task, policy, max_error, rng))
+            agents[name] = Agent(policy, seed, steps, *true_value(task, policy, max_error, rng))
             advance(1)
     return agents
 

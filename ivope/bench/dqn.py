@@ -40,7 +40,7 @@ def train(task: Task, recipe: Recipe, steps: int, rng: np.random.Generator) -> R
         model = _HoldingDQN(
             "MlpPolicy",
             _Simulators(task, recipe.environments, rng),
-            buffer_size=steps,
+            buffer_size=steps + recipe.environments,  # never full, which would put its first rows in doubt
             learning_rate=lambda remaining: recipe.learning_rate * max(remaining, 0),
             policy_kwargs={
                 "net_arch": recipe.hidden,
@@ -59,7 +59,7 @@ def train(task: Task, recipe: Recipe, steps: int, rng: np.random.Generator) -> R
             if model.num_timesteps in due:
                 snapshots[model.num_timesteps] = _export(model)
             advance(recipe.environments)
-            return model.num_timesteps <= steps  # one more stored step would overwrite the buffer's first
+            return model.num_timesteps <= steps  # or it would run on to the next update
 
         model.learn(steps, callback=on_step, log_interval=None)
     assert model.replay_buffer is not None

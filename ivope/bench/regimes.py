@@ -33,7 +33,7 @@ def load_cases(task: str, noise: float, regime: str = "near", rows: int = ROWS, 
     buffer of a training run, and five checkpoints of another.
     """
     simulator = load_task(task, noise)
-    _check(regime, rows, seed)
+    check_setting(regime, rows, seed)
     agents = load_agents(simulator, regime)
     label = f"{task}, noise {simulator.noise:g}, {regime}"
     if regime == "replay":
@@ -47,7 +47,7 @@ def load_cases(task: str, noise: float, regime: str = "near", rows: int = ROWS, 
 def load_log(task: str, noise: float, regime: str = "near", rows: int = ROWS, seed: int = 0) -> Transitions:
     """The first case's log alone."""
     simulator = load_task(task, noise)
-    _check(regime, rows, seed)
+    check_setting(regime, rows, seed)
     if regime == "replay":
         return replay_log(simulator, rows, seed)
     return near_log(simulator, load_agents(simulator, regime)["dqn"], rows, seed)
@@ -75,7 +75,7 @@ def replay_log(task: Task, rows: int, seed: int) -> Transitions:
 
 def load_agents(task: Task, regime: str = "near") -> dict[str, Agent]:
     """The policies that a regime evaluates, by name."""
-    _check(regime)
+    check_setting(regime)
     name = record_name(task, regime)
     path = data_folder("agents") / name
     if not path.exists():
@@ -85,13 +85,13 @@ def load_agents(task: Task, regime: str = "near") -> dict[str, Agent]:
 
 
 def train_agents(task: Task, regime: str = "near", seed: int = 0) -> dict[str, Agent]:
-    """Trains and values a regime's policies afresh. Seed 0 made the shipped ones."""
-    _check(regime, seed=seed)
+    """Trains and values a regime's policies afresh. Each shipped record names the seed that made it."""
+    check_setting(regime, seed=seed)
     from ivope.bench.dqn import train
 
     recipe = load_recipe(task)
     run = train(task, recipe, recipe.steps, np.random.default_rng([_POLICY_RUN, seed]))
-    return choose_agents(task, recipe, regime, run.snapshots, np.random.default_rng([_TRUTH, seed]))
+    return choose_agents(task, recipe, regime, run.snapshots, seed, np.random.default_rng([_TRUTH, seed]))
 
 
 def record_name(task: Task, regime: str) -> str:
@@ -109,7 +109,8 @@ def _case(name: str, data: Transitions, agents: dict[str, Agent]) -> Case:
     )
 
 
-def _check(regime: str, rows: int = ROWS, seed: int = 0) -> None:
+def check_setting(regime: str, rows: int = ROWS, seed: int = 0) -> None:
+    """Refuses a bad setting before any training is spent on it."""
     if regime not in REGIMES:
         raise unknown("regime", regime, REGIMES)
     if not isinstance(rows, numbers.Integral) or not 1 <= rows <= MAX_ROWS:

@@ -1,0 +1,36 @@
+"""The tasks as Gymnasium environments. Importing this module registers them."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from ivope.bench.episode import Episode
+from ivope.bench.tasks import N_ACTIONS, TASKS, load_task
+
+IDS = {name: f"ivope/{kind.__name__}-v0" for name, kind in TASKS.items()}
+
+
+class GymnasiumEnv(gymnasium.Env):
+    """The clock is observed, so the time limit terminates an episode and nothing truncates one."""
+
+    def __init__(self, task: str, noise: float = 0.0) -> None:
+        self.task = load_task(task, noise)
+        self.observation_space = gymnasium.spaces.Box(*self.task.bounds())
+        self.action_space = gymnasium.spaces.Discrete(N_ACTIONS)
+        self._episode: Episode | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._episode = Episode(self.task, self.np_random)
+        return self._episode.observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        if self._episode is None or self._episode.ended:
+            raise gymnasium.error.ResetNeeded("no episode is running; call reset() first")
+        reward = self._episode.step(action)
+        return self._episode.observe(), reward, self._episode.ended, False, {}
+
+
+for _name, _id in IDS.items():
+    gymnasium.register(_id, entry_point=f"{__name__}:GymnasiumEnv", kwargs={"task": _name})
