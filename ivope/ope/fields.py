@@ -25,7 +25,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
     if value is None:
         raise InputError(f"{name} is missing; give an array with one entry a row")
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan) if np.ma.is_masked(value) else value.data
+        value = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value.data
     if hasattr(value, "detach"):
         value = value.detach().cpu()
     try:
@@ -100,7 +100,7 @@ def labels(name: str, value: Any) -> np.ndarray:
 
 def observations(name: str, value: Any, check: Callable[[str, Any], np.ndarray] = numbers) -> Observations:
     """An array, or a dict of arrays. A sequence of dicts, one a row, is read as a dict of arrays."""
-    if isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1) and len(value):
+    if (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)) and len(value):
         value = _by_key(name, value) if isinstance(value[0], Mapping) else value
     if not isinstance(value, Mapping):
         return check(name, value)

@@ -28,7 +28,8 @@ def trimmed(column: Any) -> Any:
 
 def decimal_mark(columns: dict[str, Any], separator: str) -> str:
     """The mark that the cells prove to be the decimal one: 0,5 and 1.234,5 prove the comma, and 1,234 nothing."""
-    proofs, doubts = {}, {}
+    proofs: dict[str, str] = {}
+    doubts: dict[str, str] = {}
     for name, column in columns.items():
         for mark in ".,":
             marked = column.filter(pc.and_not(pc.match_substring(column, mark), pc.starts_with(column, "[")))

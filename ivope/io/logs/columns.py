@@ -10,7 +10,7 @@ from ivope.io.logs.names import Choice, choose, listed, members, plain, unused
 from ivope.io.logs.options import Options, spelled
 from ivope.io.logs.steps import CHECKS, Steps, ends_at
 from ivope.ope import fields
-from ivope.ope.observations import count
+from ivope.ope.observations import count, take
 from ivope.ope.runs import chained, group
 
 Read = Callable[[str], Any]
@@ -145,7 +145,8 @@ def _split_final_observations(steps: Steps) -> None:
     steps.check()
     last, steps.obs = steps.last_rows(), stored
     if count(stored) == len(last) + last.sum():
-        steps.split_observations(last)
+        final = ends_at(np.flatnonzero(last) + np.arange(last.sum()) + 2, count(stored))
+        steps.obs, steps.next_obs = take(stored, ~final), take(stored, ~np.roll(final, 1))
 
 
 def _read_ends(steps: Steps, plan: dict[str, Choice], bounded: bool, options: Options) -> None:

@@ -23,7 +23,9 @@ class Group:
         self._handle, self.budget = handle, budget
 
     def names(self) -> list[str]:
-        return list(h5py.Group(self._handle))
+        names: list[bytes] = []
+        self._handle.links.iterate(names.append)
+        return [name.decode(errors="replace") for name in names]
 
     def attributes(self) -> Any:
         return h5py.Group(self._handle).attrs
@@ -32,14 +34,15 @@ class Group:
         return Group(self._open(name), self.budget)
 
     def declared_bytes(self, name: str) -> int:
-        return sum(_size(dataset) for dataset in self._datasets(name).values())
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in self._datasets(name).values())
 
     def read(self, name: str) -> Any:
         """An array, or for a group the arrays below it by path."""
         arrays = {}
         for path, dataset in self._datasets(name).items():
-            self.budget.spend(_size(dataset))
-            arrays[path] = array = np.empty(dataset.shape, dataset.dtype)
+            shape, dtype = dataset.shape, dataset.dtype
+            self.budget.spend(math.prod(shape) * dtype.itemsize)
+            arrays[path] = array = np.empty(shape, dtype)
             if array.dtype.hasobject and h5py.check_vlen_dtype(array.dtype) != np.uint8:
                 raise InputError(f"{name!r} holds text or objects, not numbers")
             if array.size:
@@ -70,10 +73,6 @@ class Group:
             for child in group.names()
             for path, dataset in group._datasets(child, depth + 1).items()
         }
-
-
-def _size(dataset: h5d.DatasetID) -> int:
-    return math.prod(dataset.shape) * dataset.dtype.itemsize
 
 
 @contextmanager

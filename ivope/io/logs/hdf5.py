@@ -23,7 +23,7 @@ def read_hdf5(path: Path, options: Options) -> Steps:
             return read_data_folder(path.parent, options, path.name)
         if "num_episodes" in names and "rewards_0" in names:
             options.refuse_columns("a d3rlpy dataset")
-            file.budget.check(sum(file.declared_bytes(name) for name in names if name.startswith("observations_")))
+            file.budget.check(path.stat().st_size)
             return join(_d3rlpy_episodes(file, set(names)), final_obs=False)
         available = [name for name in names if name not in ("discrete_action", "version")]
         plan = choose(available, options)

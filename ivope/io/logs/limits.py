@@ -30,17 +30,17 @@ class Budget:
 
     def check(self, size: int) -> None:
         """Refuses a log of `size` bytes in all."""
+        if size <= min(self._limit, self._memory / 2):
+            return
         declared = f"it declares at least {size / 1e9:,.3g} GB of data"
         if 2 * size > self._memory:
             raise InputError(
                 f"{declared}, loading needs twice that, and this machine has {self._memory / 1e9:.3g} GB of memory; "
                 "export fewer episodes"
             )
-        if size > self._limit:
-            raise InputError(
-                f"{declared}, and the limit is {self._limit / 1e9:g} GB; export fewer episodes or raise "
-                f"{spelled('max_gb')}"
-            )
+        raise InputError(
+            f"{declared}, and the limit is {self._limit / 1e9:g} GB; export fewer episodes or raise {spelled('max_gb')}"
+        )
 
     def spend(self, size: int) -> None:
         """Call before reading `size` more bytes."""

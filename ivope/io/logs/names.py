@@ -1,7 +1,8 @@
 """Finds which of a table's columns, or of a file's arrays, hold each field of a log."""
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from ivope.errors import InputError
@@ -53,18 +54,16 @@ def choose(available: list[str], options: Options) -> dict[str, Choice]:
     for field, wanted in options.named_columns.items():
         if wanted:
             plan[field] = _named(field, wanted, available)
-    free = [name for name in available if not any(name in members(choice) for choice in plan.values())]
+    free = unused(available, plan)
     if "obs" in plan and "step" not in options.named_columns:
         free += [name for name in members(plan["obs"]) if plain(name) in map(plain, USUAL["step"])]  # an observed clock
     for field, usual in USUAL.items():
         if field in options.named_columns:
             continue
         choice = _twins(plan["obs"], free) if field == "next_obs" and "obs" in plan else None
-        for name in usual:
-            choice = choice or _find(name, free, field)
-        if choice:
+        if choice := choice or _find(usual, free, field):
             plan[field] = choice
-            free = [name for name in free if name not in members(choice)]
+            free = unused(free, {field: choice})
     for field in ("obs", "action", "reward"):
         if field not in plan:
             raise InputError(
@@ -81,32 +80,40 @@ def unused(available: list[str], plan: dict[str, Choice]) -> list[str]:
 def _named(field: str, wanted: str | list[str], available: list[str]) -> Choice:
     if not isinstance(wanted, str):
         return [name for each in wanted for name in members(_named(field, each, available))]
-    choice = wanted if available.count(wanted) == 1 else _find(wanted, available, field)
+    choice = wanted if available.count(wanted) == 1 else _find([wanted], available, field)
     if not choice:
         raise InputError(f"{spelled(field)} names {wanted!r}, but the log holds {listed(available)}")
     return choice
 
 
-def _exactly(name: str, available: list[str]) -> str | None:
-    found = [each for each in available if plain(each) == plain(name)]
-    if len(found) > 1:
-        raise InputError(f"{listed(found)} have the same name; remove or rename all but one")
-    return found[0] if found else None
+def _finder(available: list[str]) -> Callable[[str], str | None]:
+    """A function that finds the column of a name, however either is spelled."""
+    spellings = defaultdict(list)
+    for name in available:
+        spellings[plain(name)].append(name)
+
+    def find(name: str) -> str | None:
+        found = spellings[plain(name)]
+        if len(found) > 1:
+            raise InputError(f"{listed(found)} have the same name; remove or rename all but one")
+        return found[0] if found else None
+
+    return find
 
 
-def _find(stem: str, available: list[str], field: str) -> Choice | None:
-    """The column `stem`, or else the family stem_0, stem_1.., or for observations stem.key or stem_name."""
-    if (found := _exactly(stem, available)) or field not in _VECTORS:
-        return found
-    if (numbered := _numbered(stem, available)) or field == "action":
-        return numbered
-    pattern = re.compile(rf"\s*{re.escape(stem)}([./_ -])(?!next\b|next_)(.+?)(?<!_next)\s*", re.IGNORECASE)
-    family = [match for name in available if (match := pattern.fullmatch(name))]
-    for match in family:
-        _exactly(match.string, available)
-    if family and all(match[1] in "./" for match in family):
-        return {match[2]: match.string for match in family}
-    return [match.string for match in family]
+def _find(stems: Sequence[str], available: list[str], field: str) -> Choice | None:
+    """The column `stem` or the family stem_0, stem_1..; failing those, for observations, stem.key or stem_name."""
+    exactly = _finder(available)
+    for stem in stems:
+        if found := exactly(stem) or (_numbered(stem, available) if field in _VECTORS else None):
+            return found
+    for stem in stems if field in ("obs", "next_obs") else ():
+        pattern = re.compile(rf"\s*{re.escape(stem)}([./_ -])(?!next\b|next_)(.+?)(?<!_next)\s*", re.IGNORECASE)
+        if family := [match for name in available if (match := pattern.fullmatch(name)) and exactly(name)]:
+            if all(match[1] in "./" for match in family):
+                return {match[2]: match.string for match in family}
+            return [match.string for match in family]
+    return None
 
 
 def _numbered(stem: str, available: list[str]) -> list[str]:
@@ -122,7 +129,8 @@ def _numbered(stem: str, available: list[str]) -> list[str]:
 
 def _twins(obs: Choice, available: list[str]) -> Choice | None:
     """For observation columns x and v, the columns next_x and next_v (or x_next and v_next), in the same order."""
-    twins = [_exactly(f"next_{name}", available) or _exactly(f"{name}_next", available) for name in members(obs)]
+    exactly = _finder(available)
+    twins = [exactly(f"next_{name}") or exactly(f"{name}_next") for name in members(obs)]
     found = [twin for twin in twins if twin]
     if not found:
         return None

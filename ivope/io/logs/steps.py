@@ -49,7 +49,7 @@ class Steps:
 
     @classmethod
     def of(cls, data: Transitions) -> "Steps":
-        arrays = {name: getattr(data, name, None) for name in (*CHECKS, "initial_obs")}
+        arrays: dict[str, Any] = {name: getattr(data, name, None) for name in (*CHECKS, "initial_obs")}
         declared = data.n_actions if data.n_actions_declared else None
         return cls(**arrays, discrete=data.discrete, n_actions=declared, notes=list(data.notes))
 
@@ -80,14 +80,6 @@ class Steps:
         if self.episode is not None:
             last[:-1] |= self.episode[1:] != self.episode[:-1]
         return last
-
-    def split_observations(self, last: np.ndarray) -> None:
-        """For `obs` that also holds each episode's final observation, after the episode's `last` row."""
-        stops = np.flatnonzero(last) + 1
-        final = np.zeros(len(last) + len(stops), dtype=bool)
-        final[stops + np.arange(len(stops))] = True
-        self.next_obs = take(self.obs, ~np.roll(final, 1))
-        self.obs = take(self.obs, ~final)
 
 
 def ends_at(stops: Any, rows: int) -> np.ndarray:

@@ -29,10 +29,10 @@ def read_parquet(path: Path, options: Options) -> Steps:
         Budget(options).check(parquet_bytes(file, _used(plan)))
         # Text is read whole, since ids and decimal marks are judged by the whole column.
         text = file.read([name for name in _used(plan) if _is_text(schema.field(name).type) or not rows])
-        read_text = column_reader(text, plan, options)
+        read_text, text_names = column_reader(text, plan, options), set(text.column_names)
 
         def read(name: str) -> Any:
-            if name in text.column_names:
+            if name in text_names:
                 return read_text(name)
             whole, start = None, 0
             for batch in file.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
@@ -75,19 +75,27 @@ def read_frame(frame: Any, options: Options) -> Steps:
     plan = choose(available, options)
     # Object columns may hold arrays of any shape, which Arrow cannot.
     nested = {name for name in _used(plan) if columns[name].dtype == object and _holds_arrays(columns[name])}
-    table = pa.table({name: pa.array(columns[name], from_pandas=True) for name in _used(plan) if name not in nested})
+    table = pa.table({name: _to_arrow(columns[name]) for name in _used(plan) if name not in nested})
     read = column_reader(table, plan, options)
     return from_columns(available, plan, lambda name: list(columns[name]) if name in nested else read(name), options)
 
 
+def _to_arrow(column: Any) -> pa.Array:
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # mixed types or ids of any class: judged as text, cell by cell
+        return pa.array(column.astype("string"), from_pandas=True)
+
+
 def _holds_arrays(column: Any) -> bool:
-    return not np.isscalar(next(iter(column), 0))
+    first = next(iter(column), 0)
+    return isinstance(first, dict) or np.ndim(first) > 0
 
 
 def column_reader(table: pa.Table, plan: dict[str, Choice], options: Options, separator: str = ",") -> Any:
     """A function from a column's name to its array."""
-    text = {name: table[name] for name in _used(plan) if name in table.column_names and _is_text(table[name].type)}
-    text = {name: cells.trimmed(column) for name, column in text.items()}
+    text_names = {field.name for field in table.schema if _is_text(field.type)}
+    text = {name: cells.trimmed(table[name]) for name in _used(plan) if name in text_names}
     numeric = {name: column for name, column in text.items() if name != plan.get("episode")}
     decimal = options.decimal or cells.decimal_mark(numeric, separator)
 

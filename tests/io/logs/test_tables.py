@@ -52,6 +52,15 @@ def test_frames_are_read_and_left_unchanged(frame, assert_clean):
     pd.testing.assert_frame_equal(frame, before)
 
 
+def test_a_frame_with_mixed_types_names_the_cell(frame):
+    with pytest.raises(InputError, match="'lost' at row 20"):
+        load(frame.assign(reward=[1.5] * 20 + ["lost"]))
+
+
+def test_numbered_columns_win_over_a_look_alike(frame, assert_clean):
+    assert_clean(load(frame.rename(columns=lambda name: name.replace("obs", "state")).assign(observation_time=1.0)))
+
+
 def test_dict_observations(frame, clean, tmp_path):
     dotted = frame.rename(columns=lambda name: name.replace("obs_0", "obs.x").replace("obs_1", "obs.v"))
     nested = frame.drop(columns=["obs_0", "obs_1", *NEXT])
