@@ -61,7 +61,7 @@ def train(task: Task, recipe: Recipe, steps: int, rng: np.random.Generator) -> R
             advance(recipe.environments)
             return model.num_timesteps <= steps  # or it would run on to the next update
 
-        model.learn(steps, callback=on_step, log_interval=None)
+        model.learn(steps, callback=on_step)
     assert model.replay_buffer is not None
     return Run(snapshots, model.replay_buffer)
 
