@@ -1,0 +1,94 @@
+"""Two adversarial methods of moments: min over h, max over g of E[g(z) d] - E[g(z)^2 v] / 4, with d the residual.
+
+DeepGMM (Bennett, Kallus and Schnabel 2019) takes v to be the squared residual of an earlier h. AGMM (Dikkala et al.
+2020) takes a constant.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ivope import progress
+from ivope.iv.estimator import Estimator
+from ivope.iv.fit import Fit
+from ivope.iv.last_layer import LastLayer
+from ivope.iv.optimizers import OptimisticAdam
+from ivope.iv.scaled import Scaled, batches
+from ivope.iv.temporal import loss_curves, new_networks, temporal_networks
+from ivope.iv.two_stage import solve
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepGMM(Estimator):
+    """The game is played by optimistic Adam, and then solved exactly over both networks' last layers.
+
+    Attributes:
+        steps: updates of h.
+        warm_share: the share of them that are temporal-difference steps, where the problem allows those.
+        batch, rate: for those steps. The game uses `game_batch`, and `game_rate` for h.
+        critic_rate: for g.
+        width: of the hidden layers.
+        ridge1, ridge2: the penalties on g's and h's last layers in the closing solve, on standardised features.
+    """
+
+    name: ClassVar[str] = "deepgmm"
+
+    steps: int = 2200
+    warm_share: float = 0.9
+    batch: int = 256
+    rate: float = 0.01
+    game_batch: int = 1024
+    game_rate: float = 2e-5
+    critic_rate: float = 2e-3
+    width: int = 64
+    ridge1: float = 0.01
+    ridge2: float = 2e-5
+    novelty: float = 0.01
+
+    def _penalty(self, residual: Tensor) -> Tensor:
+        """v for each row, with mean 1. The floor keeps it from vanishing where transitions are deterministic."""
+        squares = residual.square()
+        return 0.5 * squares / squares.mean(-1, keepdim=True).clamp(min=1e-30) + 0.5
+
+    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
+        warm = round(self.steps * self.warm_share) if problems[0].problem.anchored else 0
+        function, _ = temporal_networks(problems, self.width, warm, self.batch, self.rate, generator)
+        critic = function.copy() if warm else new_networks([p.instrument for p in problems], self.width, generator)
+        critic.layers[-1].data.zero_()
+        rounds, losses = self.steps - warm, []
+        minimiser = OptimisticAdam(function.layers, self.game_rate if warm else self.critic_rate / 5, rounds)
+        maximiser = OptimisticAdam(critic.layers, -self.critic_rate, rounds)
+        stream = batches(problems, self.game_batch, generator)
+        for _ in progress.steps("game steps", rounds):
+            stencil, instrument, y = next(stream)
+            residual = y - sum((function(points) * coefficients).sum(2) for points, coefficients in stencil)
+            test = (critic(instrument.points) * instrument.coefficients).sum(2)
+            # g works in units of the residuals' spread, so that one rate suits every problem.
+            spread = residual.detach().square().mean(1, keepdim=True).sqrt().clamp(min=1e-8)
+            payoff = (test * residual / spread - test.square() * self._penalty(residual.detach()) / 4).mean(1)
+            gradients = torch.autograd.grad(payoff.sum(), function.layers + critic.layers)
+            minimiser.step(gradients[: len(function.layers)])
+            maximiser.step(gradients[len(function.layers) :])
+            losses.append(payoff.detach() * spread[:, 0].square())
+
+        fits = []
+        for index, (scaled, curve) in enumerate(zip(problems, loss_curves(losses, len(problems)), strict=True)):
+            last = LastLayer.of(scaled, function.member(index))
+            tests = last.instruments(critic.member(index), self.novelty)
+            sums = last.moments(tests, self._penalty(last.residual))
+            solution = solve(sums, scaled.problem.outputs, self.ridge1, self.ridge2)
+            fits.append(last.fit(solution, tests, [*curve, solution.losses[-1]]))
+        return fits
+
+
+@dataclass(frozen=True, kw_only=True)
+class AGMM(DeepGMM):
+    """DeepGMM's game and settings, with the penalty E[g(z)^2]."""
+
+    name: ClassVar[str] = "agmm"
+
+    def _penalty(self, residual: Tensor) -> Tensor:
+        return torch.ones_like(residual)

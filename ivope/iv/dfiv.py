@@ -1,0 +1,112 @@
+"""Deep feature IV (Xu et al. 2021): two-stage ridge regression on learned features.
+
+Both stages' weights have closed forms, and each network's gradient is taken through them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ivope import progress
+from ivope.iv.estimator import Estimator
+from ivope.iv.fit import Fit
+from ivope.iv.last_layer import LastLayer
+from ivope.iv.networks import Networks
+from ivope.iv.optimizers import Soap
+from ivope.iv.scaled import Batch, Scaled, batches
+from ivope.iv.temporal import loss_curves, new_networks, temporal_networks
+from ivope.iv.two_stage import solve
+
+# A training step works on this many directions among the outputs. The closing solve works on all.
+OUTPUT_RANK = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFIV(Estimator):
+    """Attributes:
+        steps: updates of the treatment network.
+        warm_share: the share of them that are temporal-difference steps, where the problem allows those.
+        batch, rate: for those steps. Two-stage steps use `stage_batch` and `stage_rate`.
+        stage1_updates: updates of the instrument network for each two-stage update of the treatment network.
+        width: of the hidden layers.
+        ridge1, ridge2: each stage's penalty in the closing solve, on standardised features.
+    """
+
+    name: ClassVar[str] = "dfiv"
+
+    steps: int = 2000
+    warm_share: float = 0.99
+    batch: int = 256
+    rate: float = 0.01
+    stage_batch: int = 4096
+    stage_rate: float = 3e-4
+    stage1_updates: int = 2
+    width: int = 64
+    ridge1: float = 0.01
+    ridge2: float = 2e-5
+    novelty: float = 0.01
+
+    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
+        warm = round(self.steps * self.warm_share) if problems[0].problem.anchored else 0
+        treatment, _ = temporal_networks(problems, self.width, warm, self.batch, self.rate, generator)
+        instrument = treatment.copy() if warm else new_networks([p.instrument for p in problems], self.width, generator)
+        rounds, rate = self.steps - warm, self.stage_rate if warm else self.rate / 3
+        stage1 = Soap(instrument.layers[:-1], self.rate / 3, rounds * self.stage1_updates)
+        stage2, losses = Soap(treatment.layers, rate, rounds), []
+        stream = batches(problems, min(self.stage_batch, len(problems[0])), generator)
+        for _ in progress.steps("two-stage steps", rounds):
+            batch = next(stream)
+            x = _treatment_features(treatment, batch)
+            for _ in range(self.stage1_updates):
+                stage1.descend(_ridge(_instrument_features(instrument, batch), x.detach())[1].sum())
+            with torch.no_grad():
+                z = _instrument_features(instrument, batch)
+            predicted, _ = _ridge(z, x)
+            # Column 0 is the network's own residual, so the ridge pulls towards its last layer.
+            _, loss = _ridge(predicted[..., 1:], predicted[..., :1])
+            stage2.descend(loss.sum())
+            losses.append(loss.detach())
+
+        fits = []
+        for index, (scaled, curve) in enumerate(zip(problems, loss_curves(losses, len(problems)), strict=True)):
+            last = LastLayer.of(scaled, treatment.member(index))
+            instruments = last.instruments(instrument.member(index), self.novelty)
+            solution = solve(last.moments(instruments), scaled.problem.outputs, self.ridge1, self.ridge2)
+            fits.append(last.fit(solution, instruments, [*curve, solution.losses[-1]]))
+        return fits
+
+
+def _ridge(inputs: Tensor, outputs: Tensor, penalty: float = 1e-4) -> tuple[Tensor, Tensor]:
+    """For `[members, n, ..]`: the ridge regression's predictions, and each member's loss at its optimum."""
+    gram, cross = (inputs.mT @ inputs).double(), (inputs.mT @ outputs).double()
+    # Relative to each column's size, since a Cholesky factor of float32 products needs that.
+    diagonal = penalty * gram.diagonal(dim1=1, dim2=2).detach() + 1e-7 * inputs.shape[1]
+    weights = torch.cholesky_solve(cross, torch.linalg.cholesky_ex(gram + torch.diag_embed(diagonal)).L)
+    loss = outputs.square().sum((1, 2)) - (weights * cross).sum((1, 2))
+    return inputs @ weights.float(), loss / inputs.shape[1]
+
+
+def _by_output(hidden: Tensor, coefficients: Tensor) -> Tensor:
+    """Each feature, and a constant, times each coefficient: `[members, n, rank * (width + 1)]`."""
+    outputs = coefficients.shape[2]
+    if outputs > OUTPUT_RANK:
+        places = (torch.arange(outputs, device=hidden.device)[:, None] + 0.5) * (torch.pi / outputs)
+        coefficients = coefficients @ torch.cos(places * torch.arange(OUTPUT_RANK, device=hidden.device))
+    return (coefficients[..., None] * functional.pad(hidden, (1, 0), value=1.0)[:, :, None]).flatten(2)
+
+
+def _instrument_features(instrument: Networks, batch: Batch) -> Tensor:
+    return _by_output(instrument.hidden(batch.instrument.points), batch.instrument.coefficients)
+
+
+def _treatment_features(treatment: Networks, batch: Batch) -> Tensor:
+    """The residual, then the stencil of the last hidden layer."""
+    hidden = [treatment.hidden(part.points) for part in batch.stencil]
+    terms = list(zip(hidden, batch.stencil, strict=True))
+    residual = batch.y - sum((treatment.head(h) * part.coefficients).sum(2) for h, part in terms)
+    features = torch.stack([_by_output(h, part.coefficients) for h, part in terms]).sum(0)
+    return torch.cat([residual[..., None], features], 2)

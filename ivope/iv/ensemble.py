@@ -1,0 +1,85 @@
+"""Supervised training of several networks, each of which is kept from one fold of the rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivope import progress
+from ivope.iv.networks import Networks
+from ivope.iv.optimizers import Soap
+from ivope.iv.scaled import row_sampler
+
+FOLDS = 8
+CHECKS = 12
+CHECK_ROWS = 3000
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Training rows. Member m never trains on those whose `fold` is m.
+
+    A row is drawn `boost` times as often as its weight says, and counts that much less, which steadies rare events.
+    """
+
+    inputs: Tensor
+    targets: Tensor
+    weight: Tensor
+    fold: Tensor
+    boost: Tensor | float = 1.0
+
+    def where(self, mask: np.ndarray) -> "Rows":
+        """Some of the rows, unboosted."""
+        keep = torch.from_numpy(mask).to(self.fold.device)
+        return Rows(self.inputs[keep], self.targets[keep], self.weight[keep], self.fold[keep])
+
+
+def folds(n: int, generator: torch.Generator) -> Tensor:
+    return torch.randperm(n, generator=generator, device=generator.device) % FOLDS
+
+
+def train(
+    networks: Networks,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    rows: Rows,
+    label: str,
+    steps: int,
+    generator: torch.Generator,
+    batch: int = 256,
+    rate: float = 0.01,
+) -> Networks:
+    """Minimises `loss(outputs, targets)`, which is `[members, n]`. Each member ends as it was when best on its fold."""
+    members, chance = len(networks.layers[0]), rows.weight * rows.boost
+    correction = rows.weight / chance.clamp(min=1e-30)
+
+    def sampler(masks: Sequence[Tensor]) -> Callable[[int], tuple[Tensor, Tensor, Tensor]]:
+        # With too few rows to split, a member sees them all.
+        draws = [row_sampler(chance * mask if (chance * mask).any() else chance, generator) for mask in masks]
+
+        def sample(count: int) -> tuple[Tensor, Tensor, Tensor]:
+            index = torch.stack([draw(count) for draw in draws])
+            return rows.inputs[index], rows.targets[index], correction[index]
+
+        return sample
+
+    def mean_loss(inputs: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+        return (loss(networks(inputs), targets) * weight).mean(1)
+
+    training = sampler([rows.fold != member for member in range(members)])
+    held_out = sampler([rows.fold == member for member in range(members)])(CHECK_ROWS)
+    optimizer, best = Soap(networks.layers, rate, steps), networks.copy()
+    least, waiting = torch.full((members,), torch.inf, device=chance.device), []
+    for step in progress.steps(label, steps + 1):
+        if (steps - step) % max(1, steps // CHECKS) == 0 or step in (0, 25, 50):
+            with torch.no_grad():
+                current = mean_loss(*held_out)
+                better = current < least
+                least = torch.where(better, current, least)
+                for kept, layer in zip(best.layers, networks.layers, strict=True):
+                    kept[better] = layer[better]
+        if step < steps:
+            waiting = waiting or list(zip(*(column.split(batch, 1) for column in training(32 * batch)), strict=True))
+            optimizer.descend(mean_loss(*waiting.pop()).sum())
+    return Networks([layer.detach() for layer in best.layers])

@@ -1,0 +1,93 @@
+"""Row weights that concentrate a fit where its target looks.
+
+Any weight that is a function of z leaves the moment condition true, so it changes where a fit spends its capacity and
+not what it estimates. The best weight is the adjoint; in policy evaluation, the policy's visits over the log's.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivope.iv.centres import nystrom
+from ivope.iv.problem import Problem
+from ivope.iv.scaled import Function, Scaled, floats, in_chunks
+from ivope.iv.two_stage import orthonormal
+from ivope.iv.whitening import spread_rows
+
+PILOT_ROWS = 60_000
+PILOT_CENTRES = 160
+PILOT_RIDGE = 2e-3
+ROUNDS = 5
+FOCUSED_SHARE = 0.9
+MOST_RATIO = 30.0
+LEAST_EFFECTIVE_ROWS = 3000
+
+
+def prepared(problem: Problem, device: torch.device) -> Scaled:
+    """The problem in standard units, focused if it is anchored. All estimators share it."""
+
+    def prepare() -> Scaled:
+        scaled = Scaled.of(problem, device)
+        return scaled.emphasised(focus(scaled)) if problem.anchored else scaled
+
+    return problem.derived(device, prepare)
+
+
+@torch.no_grad()
+def focus(scaled: Scaled) -> Tensor:
+    """Weights `[n]` for an anchored problem: its `preference` among classes, times a pilot adjoint over points.
+
+    Each round solves for the adjoint under the weights so far, on kernel features, and multiplies it in.
+    """
+    problem, points = scaled.problem, scaled.instrument.points
+    rows = torch.from_numpy(spread_rows(len(scaled), PILOT_ROWS)).to(scaled.device)
+    features = problem.instrument.points.derived(("pilot", scaled.device), lambda: _pilot_features(points))
+    preference = floats(np.ones(len(scaled)) if problem.preference is None else problem.preference, scaled.device)
+    base = (scaled.weight * preference)[rows]
+
+    z = in_chunks(features, points[rows])
+    x = z + sum(in_chunks(features, p[rows]) * c[rows].sum(1, keepdim=True) for p, c in scaled.stencil[1:])
+    target = in_chunks(features, scaled.target.points[spread_rows(len(scaled.target.points), 5000)]).mean(0).double()
+    ridge = PILOT_RIDGE * torch.eye(len(target), dtype=torch.float64, device=scaled.device)
+    ridge[0, 0] = 0
+    ratio, duals = torch.ones_like(base), []
+    for _ in range(ROUNDS if base.any() else 0):
+        weight = base * _floored(ratio)
+        weight /= weight.sum()
+        dual = torch.linalg.lstsq(((x.T * weight) @ z).double().cpu() + ridge.cpu(), target.cpu()[:, None]).solution
+        dual = dual[:, 0].float().to(scaled.device)
+        mean = (weight * (z @ dual).clamp(min=0)).sum() * (base * _floored(ratio)).sum() / base.sum()
+        if not mean > 0:
+            break
+        duals.append(dual / mean)
+        ratio = _refined(ratio, z @ duals[-1])
+
+    ratio = torch.ones_like(preference)
+    if duals:
+        for step in in_chunks(lambda points: features(points) @ torch.stack(duals, 1), points).T:
+            ratio = _refined(ratio, step)
+    return _tempered(_floored(ratio) * preference, scaled.weight)
+
+
+def _pilot_features(points: Tensor) -> Function:
+    sample = points[np.random.default_rng(0).integers(len(points), size=40 * PILOT_CENTRES)]
+    count = max(2, min(PILOT_CENTRES, len(points) // 100))
+    return orthonormal(nystrom(sample, count), points, count + 1)
+
+
+def _floored(ratio: Tensor) -> Tensor:
+    return FOCUSED_SHARE * ratio + 1 - FOCUSED_SHARE
+
+
+def _refined(ratio: Tensor, step: Tensor) -> Tensor:
+    return (_floored(ratio) * step).clamp(0, MOST_RATIO)
+
+
+def _tempered(ratio: Tensor, weight: Tensor) -> Tensor:
+    """Mixes in even weights: a little so that every row counts, and more until enough rows count."""
+    ratio = ratio / (ratio * weight).mean().clamp(min=1e-12)
+    wanted = min(LEAST_EFFECTIVE_ROWS, len(ratio) / 2)
+    variance = float((weight * (ratio - 1).square()).mean())
+    kept = min(0.98, ((len(ratio) / wanted - 1) / max(variance, 1e-12)) ** 0.5)
+    mixed = kept * ratio + 1 - kept
+    return mixed / (mixed * weight).mean()

@@ -1,0 +1,129 @@
+"""Products with block-sparse features, in numba on a CPU and in torch elsewhere.
+
+Row i's feature for (cell, output a, column j) is shares[i, k] * coefficients[i, a] * local[i, j] where cell is
+cells[i, k], and zero for every other cell. A table holds a float64 number for each feature: `[cells, outputs, p]`.
+"""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Blocks(NamedTuple):
+    """`cells` and `shares` are `[n, k]`, `local` is `[n, p]` and `coefficients` is `[n, outputs]`."""
+
+    cells: Tensor
+    shares: Tensor
+    local: Tensor
+    coefficients: Tensor
+
+
+def gather(blocks: Blocks, rows: Tensor, table: Tensor) -> Tensor:
+    """X[rows] @ table."""
+    if table.is_cpu:
+        return torch.from_numpy(_gather(*_arrays(*blocks, rows, table)))
+    return gather_in_torch(blocks, rows, table)
+
+
+def scatter(blocks: Blocks, rows: Tensor, values: Tensor, table: Tensor) -> None:
+    """table += X[rows]' values."""
+    if table.is_cpu:
+        _scatter(*_arrays(*blocks, rows, values, table))
+    else:
+        scatter_in_torch(blocks, rows, values, table)
+
+
+def products(left: Blocks, right: Blocks, rows: Tensor, weight: Tensor, total: Tensor) -> None:
+    """total += the weighted outer products of `rows`, as `[cells, cells, p, outputs * p]`.
+
+    The left side's coefficients are not read: the rows are of one class.
+    """
+    if total.is_cpu:
+        _products(*_arrays(*left[:3], *right, rows, weight, total))
+    else:
+        products_in_torch(left, right, rows, weight, total)
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    return [tensor.numpy() for tensor in tensors]
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True)
+def _gather(cells, shares, local, coefficients, rows, table):  # type: ignore[no-untyped-def]
+    sums = np.zeros(len(rows))
+    for place, row in enumerate(rows):
+        for output in range(coefficients.shape[1]):
+            if coefficients[row, output] != 0:
+                for k in range(cells.shape[1]):
+                    cell, dot = np.uint32(cells[row, k]), 0.0
+                    for j in range(local.shape[1]):
+                        dot += table[cell, output, j] * local[row, j]
+                    sums[place] += dot * shares[row, k] * coefficients[row, output]
+    return sums
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True)
+def _scatter(cells, shares, local, coefficients, rows, values, table):  # type: ignore[no-untyped-def]
+    for place, row in enumerate(rows):
+        for output in range(coefficients.shape[1]):
+            if coefficients[row, output] != 0:
+                for k in range(cells.shape[1]):
+                    cell, size = np.uint32(cells[row, k]), values[place] * shares[row, k] * coefficients[row, output]
+                    for j in range(local.shape[1]):
+                        table[cell, output, j] += size * local[row, j]
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True)
+def _products(left_cells, left_shares, left_local, cells, shares, local, coefficients, rows, weight, total):  # type: ignore[no-untyped-def]
+    height, outputs, width = left_local.shape[1], coefficients.shape[1], local.shape[1]
+    outer = np.empty(height * outputs * width)
+    flat = total.reshape(total.shape[0], total.shape[1], len(outer))
+    for row in rows:
+        for i in range(height):
+            for output in range(outputs):
+                size = np.float64(weight[row]) * left_local[row, i] * coefficients[row, output]
+                for j in range(width):
+                    outer[(i * outputs + output) * width + j] = size * local[row, j]
+        for m in range(left_cells.shape[1]):
+            for k in range(cells.shape[1]):
+                block, size = flat[left_cells[row, m], cells[row, k]], np.float64(left_shares[row, m]) * shares[row, k]
+                for j in range(len(outer)):
+                    block[j] += size * outer[j]
+
+
+def _spread(blocks: Blocks, rows: Tensor) -> Tensor:
+    return (blocks.coefficients[rows, :, None].double() * blocks.local[rows, None]).flatten(1)
+
+
+def _pieces(count: int, width: int) -> list[slice]:
+    size = max(1, 2**24 // width)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def gather_in_torch(blocks: Blocks, rows: Tensor, table: Tensor) -> Tensor:
+    def piece(rows: Tensor) -> Tensor:
+        return torch.einsum("nkf,nk,nf->n", table.flatten(1)[blocks.cells[rows]], blocks.shares[rows].double(), _spread(blocks, rows))
+
+    return torch.cat([piece(rows[part]) for part in _pieces(len(rows), blocks.cells.shape[1] * table[0].numel())])
+
+
+def scatter_in_torch(blocks: Blocks, rows: Tensor, values: Tensor, table: Tensor) -> None:
+    for part in _pieces(len(rows), blocks.cells.shape[1] * table[0].numel()):
+        sizes = blocks.shares[rows[part]] * values[part, None]
+        additions = sizes[:, :, None] * _spread(blocks, rows[part])[:, None]
+        # Unlike index_add_, this sums in a fixed order on a GPU.
+        table.flatten(1).index_put_((blocks.cells[rows[part]].flatten().long(),), additions.flatten(0, 1), accumulate=True)
+
+
+def products_in_torch(left: Blocks, right: Blocks, rows: Tensor, weight: Tensor, total: Tensor) -> None:
+    def dense(blocks: Blocks, rows: Tensor, count: int, within: Tensor) -> Tensor:
+        shares = total.new_zeros(len(rows), count).scatter_(1, blocks.cells[rows].long(), blocks.shares[rows].double())
+        return shares[:, :, None] * within[:, None]
+
+    for part in _pieces(len(rows), total.shape[1] * total.shape[3]):
+        own = rows[part]
+        z = dense(left, own, total.shape[0], left.local[own].double() * weight[own, None])
+        total += torch.einsum("nci,nkj->ckij", z, dense(right, own, total.shape[1], _spread(right, own)))

@@ -1,0 +1,120 @@
+"""The problem that every IV estimator solves: find h with E[y - stencil(h) | z] = 0.
+
+h maps a point to one number for each output. A stencil is a linear functional of h for each row: a few terms, each
+a point and a coefficient on each output. Plain IV is one term with coefficient 1.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+class Remembers:
+    """Keeps whatever was derived from an object, so that all its users share that work."""
+
+    def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
+        known = vars(self).setdefault("_derived", {})
+        if key not in known:
+            known[key] = compute()
+        return known[key]
+
+
+@dataclass(frozen=True, eq=False)
+class Points(Remembers):
+    """Points `[n, d]`. Problems that hold the same `Points` share their whitening and features."""
+
+    values: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """For each row, a point and a coefficient on each output of h there. `coefficients` is `[n, outputs]`."""
+
+    points: Points
+    coefficients: np.ndarray
+
+
+Stencil = tuple[Term, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Problem(Remembers):
+    """An IV regression of `y` on `stencil`.
+
+    Attributes:
+        instrument: z, as a point and a one-hot class for each row.
+        y: the outcome `[n]`.
+        weight: row weights `[n]`, with mean 1.
+        target: a term whose mean is the quantity wanted. Fits report how each row bears on it.
+        bounds: what is known of the range of h.
+        preference: how much each row's class matters to the target, over how often it occurs `[n]`.
+        treatment: X as the caller knows it, for display.
+        redraw: given a seed and a device, a function from row numbers and a generator to those rows of the problem,
+            with treatment and outcome drawn from a density learned given z.
+    """
+
+    stencil: Stencil
+    instrument: Term
+    y: np.ndarray
+    weight: np.ndarray
+    target: Term
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    preference: np.ndarray | None = None
+    treatment: Callable[[], np.ndarray] | None = None
+    redraw: Callable[[int, Any], Callable[[np.ndarray, np.random.Generator], "Problem"]] | None = None
+
+    @property
+    def anchored(self) -> bool:
+        """Whether the stencil's first term is the instrument itself, as in a Bellman equation."""
+        return self.stencil[0] is self.instrument
+
+    @property
+    def outputs(self) -> int:
+        return self.stencil[0].coefficients.shape[1]
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The instrument's class for each row `[n]`."""
+        return self.instrument.points.derived("classes", lambda: self.instrument.coefficients.argmax(1))
+
+    @cached_property
+    def mass(self) -> np.ndarray:
+        """The stencil of the constant 1, for each row `[n]`."""
+        return np.sum([np.einsum("na->n", term.coefficients, dtype=np.float64) for term in self.stencil], axis=0)
+
+    @cached_property
+    def level(self) -> float:
+        """The constant h that zeroes the mean residual. Fits are centred on it."""
+        return float(self.weight @ self.y / (self.weight @ self.mass))
+
+    @property
+    def centred_y(self) -> np.ndarray:
+        return self.y - self.level * self.mass
+
+    @cached_property
+    def scale(self) -> float:
+        """Roughly how far h strays from its level: residuals add up in it over about 1 / mass rows."""
+        spread = float(np.sqrt(self.weight @ self.centred_y**2 / abs(self.weight @ self.mass)))
+        return max(spread, 1e-4 * abs(self.level)) or 1.0
+
+    @property
+    def z(self) -> np.ndarray:
+        """The instrument `[n, d]`: its point, then its class if there are several."""
+        if self.instrument.coefficients.shape[1] == 1:
+            return self.instrument.points.values
+        return np.column_stack([self.instrument.points.values, self.classes])
+
+    @property
+    def x(self) -> np.ndarray:
+        """The treatment, one row each."""
+        if self.treatment:
+            return self.treatment()
+        return np.column_stack([term.points.values for term in self.stencil])
+
+    def __repr__(self) -> str:
+        return f"Problem(z: {self.z.shape}, x: {self.x.shape}, y: {self.y.shape})"

@@ -1,0 +1,127 @@
+"""Sparse features that interpolate: smooth weights on the nearest prototypes, times a local linear model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ivope.iv import kernels
+from ivope.iv.centres import k_means, squared_distances
+from ivope.iv.kernels import Blocks
+from ivope.iv.scaled import Part, Scaled
+from ivope.iv.two_stage import MAX_COLUMNS
+from ivope.iv.whitening import chunks
+
+NEIGHBOURS = 3
+ROWS_PER_COLUMN = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Prototypes:
+    """One cell that holds everything, then k-means prototypes at a coarse and a fine resolution.
+
+    Attributes:
+        levels: the centres at each resolution.
+        slopes: how many leading coordinates the local models use.
+        whitening: `[cells, p, p]`. A cell's features are `local @ whitening[cell]`, which are white within it.
+    """
+
+    levels: list[Tensor]
+    slopes: int
+    whitening: Tensor
+
+    @classmethod
+    def of(cls, scaled: Scaled, part: Part, most: int, generator: torch.Generator) -> "Prototypes":
+        outputs, sample = part.coefficients.shape[1], scaled.sample(part, 20_000, generator)
+        slopes = min(sample.shape[1], max(0, MAX_COLUMNS // outputs - 1))
+        affordable = min(MAX_COLUMNS, len(scaled) // ROWS_PER_COLUMN) // (outputs * (slopes + 1))
+        fine = min(most, (affordable - 1) * 8 // 9)
+        levels = [k_means(sample, count) for count in (fine // 8, fine) if count > 1]
+        levels = [centres for centres in levels if len(centres) > 1]
+        cells, shares, local = cls(levels, slopes, torch.empty(0)).locate(sample)
+
+        size = 1 + sum(map(len, levels))
+        squares = local.new_zeros(len(sample), size).scatter_(1, cells.long(), shares.square()).double()
+        second = torch.stack([(local.T * square) @ local.double() for square in squares.T]) / len(sample)
+        mass = second[:, :1, :1].clamp(min=1e-9)
+        factor = torch.linalg.cholesky(second + 1e-3 * mass * torch.eye(slopes + 1, device=sample.device))
+        whitening = torch.linalg.inv(factor).mT.contiguous()
+        whitening[0, 0, 0] = 1
+        return cls(levels, slopes, whitening)
+
+    def locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The cells, shares and local coordinates of `Blocks`."""
+        local = functional.pad(points[:, : self.slopes], (1, 0), value=1.0).contiguous()
+        cells, shares, first = [torch.zeros_like(local[:, :1], dtype=torch.int32)], [local[:, :1]], 1
+        for centres in self.levels:
+            count = min(NEIGHBOURS + 1, len(centres))
+            parts = chunks(len(points), len(centres))
+            nearest = [squared_distances(points[part], centres).topk(count, largest=False) for part in parts]
+            distance, index = (torch.cat(column) for column in zip(*nearest, strict=True))
+            # A prototype's share falls to zero just as it stops being among the nearest, so features are continuous.
+            closeness = distance[:, -1:] - distance[:, :-1] + 1e-9
+            cells.append(first + index[:, :-1].int())
+            shares.append(closeness / closeness.sum(1, keepdim=True))
+            first += len(centres)
+        return torch.cat(cells, 1), torch.cat(shares, 1), local
+
+    def blocks(self, part: Part) -> Blocks:
+        return Blocks(*self.locate(part.points), part.coefficients)
+
+    def evaluate(self, table: Tensor, points: Tensor) -> Tensor:
+        """The function with coefficients `table` on local coordinates, `[n, outputs]`."""
+        cells, shares, local = self.locate(points)
+        mixed = functional.embedding_bag(cells, table.flatten(1).float(), per_sample_weights=shares, mode="sum")
+        return (mixed.view(len(points), -1, local.shape[1]) * local[:, None]).sum(2)
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """A sparse matrix with a row for each row of a problem: the sum of its terms' blocks."""
+
+    terms: list[Blocks]
+    whitening: Tensor
+
+    def zeros(self) -> Tensor:
+        cells, width, _ = self.whitening.shape
+        return self.whitening.new_zeros(cells, self.terms[0].coefficients.shape[1], width)
+
+    def times(self, rows: Tensor, table: Tensor) -> Tensor:
+        first, *others = (kernels.gather(blocks, rows, table) for blocks in self.terms)
+        return sum(others, first)
+
+    def transposed_times(self, rows: Tensor, values: Tensor) -> Tensor:
+        table = self.zeros()
+        for blocks in self.terms:
+            kernels.scatter(blocks, rows, values, table)
+        return table
+
+
+@dataclass(frozen=True, eq=False)
+class SparseProblem:
+    """A problem on sparse features."""
+
+    x: Design
+    z: Design
+    y: Tensor
+    weight: Tensor
+    target: Tensor
+
+    @classmethod
+    def of(cls, scaled: Scaled, features: Prototypes, instruments: Prototypes) -> "SparseProblem":
+        x = Design([features.blocks(part) for part in scaled.stencil], features.whitening)
+        own = x.terms[0] if scaled.problem.anchored else instruments.blocks(scaled.instrument)
+        target = mean_row(Design([features.blocks(scaled.target)], features.whitening))
+        return cls(x, Design([own], instruments.whitening), scaled.y.double(), scaled.weight.double() / len(scaled), target)
+
+
+def mean_row(design: Design) -> Tensor:
+    rows = torch.arange(len(design.terms[0].cells), device=design.whitening.device)
+    return design.transposed_times(rows, torch.full_like(rows, 1 / len(rows), dtype=torch.float64))
+
+
+def sparse_features(scaled: Scaled, most: int, generator: torch.Generator) -> tuple[Prototypes, Prototypes]:
+    """Features for the treatment and for the instrument, which are the same in an anchored problem."""
+    features = Prototypes.of(scaled, scaled.stencil[0], most, generator)
+    return features, features if scaled.problem.anchored else Prototypes.of(scaled, scaled.instrument, most, generator)

@@ -1,0 +1,147 @@
+"""A problem in standard units on a device, which is what the solvers see."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivope.iv.problem import Points, Problem, Term
+from ivope.iv.whitening import Whitener, chunks
+
+Function = Callable[[Tensor], Tensor]
+
+
+class Part(NamedTuple):
+    """A term with whitened points `[.., d]` and coefficients `[.., outputs]`."""
+
+    points: Tensor
+    coefficients: Tensor
+
+
+def whitener_of(points: Points) -> Whitener:
+    return points.derived("whitener", lambda: Whitener.of(points.values))
+
+
+def whitened(points: Points, whitener: Whitener, device: torch.device) -> Tensor:
+    return points.derived((whitener, device), lambda: torch.from_numpy(whitener(points.values)).to(device))
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """The problem for (h - level) / scale. `weight` is the problem's own, times `emphasis`."""
+
+    problem: Problem
+    stencil: tuple[Part, ...]
+    instrument: Part
+    target: Part
+    y: Tensor
+    weight: Tensor
+    whitener: Whitener
+    level: float
+    scale: float
+    emphasis: Tensor | float = 1.0
+
+    @classmethod
+    def of(cls, problem: Problem, device: torch.device, units: "Scaled | None" = None) -> "Scaled":
+        """Standardises `problem`, or expresses it in the units of another."""
+        whitener = units.whitener if units else whitener_of(problem.stencil[0].points)
+        level, scale = (units or problem).level, (units or problem).scale
+
+        def part(term: Term, whitener: Whitener = whitener) -> Part:
+            return Part(whitened(term.points, whitener, device), floats(term.coefficients, device))
+
+        stencil = tuple(part(term) for term in problem.stencil)
+        own = problem.instrument
+        instrument = stencil[0] if problem.anchored else part(own, whitener_of(own.points))
+        y, weight = floats((problem.y - level * problem.mass) / scale, device), floats(problem.weight, device)
+        return cls(problem, stencil, instrument, part(problem.target), y, weight, whitener, level, scale)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def device(self) -> torch.device:
+        return self.y.device
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        low, high = self.problem.bounds
+        return (low - self.level) / self.scale, (high - self.level) / self.scale
+
+    def emphasised(self, emphasis: Tensor) -> "Scaled":
+        return replace(self, weight=self.weight * emphasis, emphasis=self.emphasis * emphasis)
+
+    def sample(self, part: Part, count: int, generator: torch.Generator) -> Tensor:
+        """Points of one of its parts, drawn by weight."""
+        return part.points[row_sampler(self.weight, generator)(count)]
+
+    def residual(self, function: Function) -> Tensor:
+        """y - stencil(function) `[n]`."""
+        return self.y - sum(
+            (in_chunks(function, part.points) * part.coefficients).sum(1) for part in self.stencil
+        )
+
+    def in_caller_units(self, function: Function) -> Callable[[np.ndarray], np.ndarray]:
+        whitener, level, scale, device = self.whitener, self.level, self.scale, self.device
+
+        def restored(points: np.ndarray) -> np.ndarray:
+            outputs = in_chunks(function, torch.from_numpy(whitener(points)).to(device))
+            return level + scale * outputs.cpu().numpy().astype(np.float64)
+
+        return restored
+
+
+def floats(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.require(array, np.float32, "CW")).to(device)
+
+
+@torch.no_grad()
+def in_chunks(function: Function, points: Tensor) -> Tensor:
+    return torch.cat([function(points[part]) for part in chunks(len(points), 256)])
+
+
+class Batch(NamedTuple):
+    """Rows drawn by weight from several problems: `y` is `[problems, rows]`, and parts have those two axes first."""
+
+    stencil: tuple[Part, ...]
+    instrument: Part
+    y: Tensor
+
+
+def row_sampler(weight: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
+    """Draws row numbers in proportion to `weight`, in random order. Draws are evenly spaced, which lowers variance."""
+    total = weight.double().cumsum(0)
+
+    def draw(count: int) -> Tensor:
+        jitter = torch.rand(count, generator=generator, device=weight.device, dtype=torch.float64)
+        places = (torch.arange(count, device=weight.device) + jitter) * (total[-1] / count)
+        rows = torch.searchsorted(total, places, right=True).clamp_(max=len(weight) - 1)
+        return rows[torch.randperm(count, generator=generator, device=weight.device)]
+
+    return draw
+
+
+def gathered(problems: Sequence[Scaled], rows: Sequence[Tensor], size: int) -> Iterator[Batch]:
+    """The given rows of each problem, in batches of `size`."""
+
+    def gather(columns: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        picked = [column.index_select(0, own) for column, own in zip(columns, rows, strict=True)]
+        return torch.stack([column.unflatten(0, (-1, size)) for column in picked], 1).unbind()
+
+    def gather_parts(parts: Sequence[Part]) -> list[Part]:
+        return list(map(Part, gather([p.points for p in parts]), gather([p.coefficients for p in parts])))
+
+    terms = [gather_parts(parts) for parts in zip(*(p.stencil for p in problems), strict=True)]
+    instruments = terms[0] if problems[0].problem.anchored else gather_parts([p.instrument for p in problems])
+    return map(Batch, zip(*terms, strict=True), instruments, gather([p.y for p in problems]))
+
+
+def batches(problems: Sequence[Scaled], size: int, generator: torch.Generator) -> Iterator[Batch]:
+    """Endless batches. Rows are gathered many batches at a time, to save calls."""
+    samplers = [row_sampler(scaled.weight, generator) for scaled in problems]
+    count = size * max(1, 2**14 // size)
+    while True:
+        yield from gathered(problems, [draw(count) for draw in samplers], size)

@@ -1,0 +1,50 @@
+"""Temporal-difference training, for problems whose first term is exogenous."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ivope import progress
+from ivope.iv.networks import Networks
+from ivope.iv.optimizers import Soap
+from ivope.iv.scaled import Batch, Part, Scaled, batches
+
+
+def new_networks(parts: Sequence[Part], width: int, generator: torch.Generator) -> Networks:
+    """A network for each part, from its points to its outputs."""
+    sizes = parts[0].points.shape[-1], width, width, parts[0].coefficients.shape[-1]
+    return Networks.new(len(parts), sizes, generator, alike=True)
+
+
+def temporal_networks(
+    problems: Sequence[Scaled],
+    width: int,
+    steps: int,
+    batch: int,
+    rate: float,
+    generator: torch.Generator,
+    stream: Iterator[Batch] | None = None,
+) -> tuple[Networks, list[list[float]]]:
+    """Regresses the first term on y less the other terms, which are held at their values before each step.
+
+    Those values are clipped to the problem's bounds. Returns the networks, and each one's squared loss over time.
+    """
+    networks = new_networks([scaled.stencil[0] for scaled in problems], width, generator)
+    stream = stream or batches(problems, batch, generator)
+    low, high = torch.tensor([scaled.bounds for scaled in problems]).float().to(generator.device).T[..., None, None]
+    optimizer, losses = Soap(networks.layers, rate, steps), []
+    for _ in progress.steps("temporal differences", steps):
+        (first, *others), _, y = next(stream)
+        with torch.no_grad():
+            target = y - sum((networks(points).clamp(low, high) * weights).sum(2) for points, weights in others)
+        loss = ((networks(first.points) * first.coefficients).sum(2) - target).square().mean(1)
+        optimizer.descend(loss.sum())
+        losses.append(loss.detach())
+    return networks, loss_curves(losses, len(problems))
+
+
+def loss_curves(losses: Sequence[torch.Tensor], members: int, pieces: int = 10) -> list[list[float]]:
+    """Each member's mean loss in equal stretches of training."""
+    if not losses:
+        return [[] for _ in range(members)]
+    return torch.stack([stretch.mean(0) for stretch in torch.stack(list(losses)).chunk(pieces)], 1).tolist()
