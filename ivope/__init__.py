@@ -7,6 +7,7 @@ import importlib
 from typing import Any
 
 from ivope.errors import InputError
+from ivope.on_import import after_import
 
 __version__ = "0.1.0"
 
@@ -32,6 +33,18 @@ _HOMES = {
 }
 
 __all__ = ["InputError", *_HOMES]
+
+GYMNASIUM_IDS = {"catch": "ivope/Catch-v0", "mountain_car": "ivope/MountainCar-v0", "cartpole": "ivope/Cartpole-v0"}
+
+
+def _register_tasks() -> None:
+    register = importlib.import_module("gymnasium").register
+    for task, name in GYMNASIUM_IDS.items():
+        register(name, entry_point="ivope.bench.gymnasium_env:GymnasiumEnv", kwargs={"task": task})
+
+
+# Importing Gymnasium here would triple the time of `ivope --help`.
+after_import("gymnasium", _register_tasks)
 
 
 def __getattr__(name: str) -> Any:

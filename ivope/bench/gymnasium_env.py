@@ -1,4 +1,4 @@
-"""The tasks as Gymnasium environments. Importing this module registers them."""
+"""The tasks as Gymnasium environments. `import ivope` registers them."""
 
 from typing import Any
 
@@ -6,9 +6,7 @@ import gymnasium
 import numpy as np
 
 from ivope.bench.episode import Episode
-from ivope.bench.tasks import N_ACTIONS, TASKS, load_task
-
-IDS = {name: f"ivope/{kind.__name__}-v0" for name, kind in TASKS.items()}
+from ivope.bench.tasks import N_ACTIONS, load_task
 
 
 class GymnasiumEnv(gymnasium.Env):
@@ -30,7 +28,3 @@ class GymnasiumEnv(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("no episode is running; call reset() first")
         reward = self._episode.step(action)
         return self._episode.observe(), reward, self._episode.ended, False, {}
-
-
-for _name, _id in IDS.items():
-    gymnasium.register(_id, entry_point=f"{__name__}:GymnasiumEnv", kwargs={"task": _name})

@@ -45,7 +45,7 @@ def _from_task(args: argparse.Namespace) -> "Transitions":
     from ivope.bench.regimes import load_log
 
     if args.policy is not None:
-        from ivope.bench.gymnasium_env import IDS
+        from ivope import GYMNASIUM_IDS as IDS
 
         raise InputError(f"{args.env} is logged by its own DQN; to record --policy, use --env {IDS[args.env]}")
     regime = "near" if args.regime is None else args.regime
@@ -55,7 +55,7 @@ def _from_task(args: argparse.Namespace) -> "Transitions":
 def _from_gymnasium(args: argparse.Namespace) -> "Transitions":
     import gymnasium
 
-    from ivope.bench.gymnasium_env import IDS
+    from ivope import GYMNASIUM_IDS as IDS
     from ivope.io.recorder import collect
 
     tasks = ", ".join(IDS)

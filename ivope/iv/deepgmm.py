@@ -63,8 +63,8 @@ class DeepGMM(Estimator):
         maximiser = OptimisticAdam(critic.layers, -self.critic_rate, rounds)
         stream = batches(problems, self.game_batch, generator)
         for _ in progress.steps("game steps", rounds):
-            stencil, instrument, y = next(stream)
-            residual = y - sum((function(points) * coefficients).sum(2) for points, coefficients in stencil)
+            batch = next(stream)
+            residual, instrument = batch.residual(function), batch.instrument
             test = (critic(instrument.points) * instrument.coefficients).sum(2)
             # g works in units of the residuals' spread, so that one rate suits every problem.
             spread = residual.detach().square().mean(1, keepdim=True).sqrt().clamp(min=1e-8)

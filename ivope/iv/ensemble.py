@@ -12,9 +12,11 @@ from ivope.iv.networks import Networks
 from ivope.iv.optimizers import Soap
 from ivope.iv.scaled import row_sampler
 
-FOLDS = 8
+FOLDS = 6
 CHECKS = 12
 CHECK_ROWS = 3000
+
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +44,19 @@ def folds(n: int, generator: torch.Generator) -> Tensor:
 
 def train(
     networks: Networks,
-    loss: Callable[[Tensor, Tensor], Tensor],
+    loss: Loss,
     rows: Rows,
     label: str,
     steps: int,
     generator: torch.Generator,
     batch: int = 256,
     rate: float = 0.01,
+    judge: Loss | None = None,
 ) -> Networks:
-    """Minimises `loss(outputs, targets)`, which is `[members, n]`. Each member ends as it was when best on its fold."""
+    """Minimises `loss(outputs, targets)`, which is `[members, n]`.
+
+    Each member ends as it was when it did best on its own fold, by `judge` or else by the loss.
+    """
     members, chance = len(networks.layers[0]), rows.weight * rows.boost
     correction = rows.weight / chance.clamp(min=1e-30)
 
@@ -64,22 +70,23 @@ def train(
 
         return sample
 
-    def mean_loss(inputs: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+    def mean_loss(loss: Loss, inputs: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
         return (loss(networks(inputs), targets) * weight).mean(1)
 
     training = sampler([rows.fold != member for member in range(members)])
     held_out = sampler([rows.fold == member for member in range(members)])(CHECK_ROWS)
     optimizer, best = Soap(networks.layers, rate, steps), networks.copy()
-    least, waiting = torch.full((members,), torch.inf, device=chance.device), []
+    least = torch.full((members,), torch.inf, device=chance.device)
+    waiting: list[tuple[Tensor, ...]] = []
     for step in progress.steps(label, steps + 1):
         if (steps - step) % max(1, steps // CHECKS) == 0 or step in (0, 25, 50):
             with torch.no_grad():
-                current = mean_loss(*held_out)
+                current = mean_loss(judge or loss, *held_out)
                 better = current < least
                 least = torch.where(better, current, least)
                 for kept, layer in zip(best.layers, networks.layers, strict=True):
                     kept[better] = layer[better]
         if step < steps:
             waiting = waiting or list(zip(*(column.split(batch, 1) for column in training(32 * batch)), strict=True))
-            optimizer.descend(mean_loss(*waiting.pop()).sum())
+            optimizer.descend(mean_loss(loss, *waiting.pop()).sum())
     return Networks([layer.detach() for layer in best.layers])

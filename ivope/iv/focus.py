@@ -4,13 +4,15 @@ Any weight that is a function of z leaves the moment condition true, so it chang
 not what it estimates. The best weight is the adjoint; in policy evaluation, the policy's visits over the log's.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ivope.iv.centres import nystrom
 from ivope.iv.problem import Problem
-from ivope.iv.scaled import Function, Scaled, floats, in_chunks
+from ivope.iv.scaled import Function, Part, Scaled, floats, in_chunks
 from ivope.iv.two_stage import orthonormal
 from ivope.iv.whitening import spread_rows
 
@@ -28,34 +30,38 @@ def prepared(problem: Problem, device: torch.device) -> Scaled:
 
     def prepare() -> Scaled:
         scaled = Scaled.of(problem, device)
-        return scaled.emphasised(focus(scaled)) if problem.anchored else scaled
+        if not problem.anchored:
+            return scaled
+        ratio = visit_ratio(scaled, scaled.stencil[1:], scaled.target.points)
+        floor = (1 - FOCUSED_SHARE) * _preference(scaled)
+        return scaled.emphasised(_tempered(FOCUSED_SHARE * ratio + floor, scaled.weight))
 
     return problem.derived(device, prepare)
 
 
 @torch.no_grad()
-def focus(scaled: Scaled) -> Tensor:
-    """Weights `[n]` for an anchored problem: its `preference` among classes, times a pilot adjoint over points.
+def visit_ratio(scaled: Scaled, others: Sequence[Part], target_points: Tensor) -> Tensor:
+    """Non-negative weights `[n]`: the problem's `preference` among classes, times a pilot adjoint over points.
 
-    Each round solves for the adjoint under the weights so far, on kernel features, and multiplies it in.
+    The adjoint is for the stencil of the instrument and `others`. With no others it is the density of `target_points`
+    over the instrument's. Each round solves for it under the weights so far, on kernel features, and multiplies it in.
     """
     problem, points = scaled.problem, scaled.instrument.points
     rows = torch.from_numpy(spread_rows(len(scaled), PILOT_ROWS)).to(scaled.device)
     features = problem.instrument.points.derived(("pilot", scaled.device), lambda: _pilot_features(points))
-    preference = floats(np.ones(len(scaled)) if problem.preference is None else problem.preference, scaled.device)
+    preference = _preference(scaled)
     base = (scaled.weight * preference)[rows]
 
     z = in_chunks(features, points[rows])
-    x = z + sum(in_chunks(features, p[rows]) * c[rows].sum(1, keepdim=True) for p, c in scaled.stencil[1:])
-    target = in_chunks(features, scaled.target.points[spread_rows(len(scaled.target.points), 5000)]).mean(0).double()
+    x = z + sum(in_chunks(features, p[rows]) * c[rows].sum(1, keepdim=True) for p, c in others)
+    target = in_chunks(features, target_points[spread_rows(len(target_points), 5000)]).mean(0).double()
     ridge = PILOT_RIDGE * torch.eye(len(target), dtype=torch.float64, device=scaled.device)
     ridge[0, 0] = 0
     ratio, duals = torch.ones_like(base), []
     for _ in range(ROUNDS if base.any() else 0):
         weight = base * _floored(ratio)
         weight /= weight.sum()
-        dual = torch.linalg.lstsq(((x.T * weight) @ z).double().cpu() + ridge.cpu(), target.cpu()[:, None]).solution
-        dual = dual[:, 0].float().to(scaled.device)
+        dual = (torch.linalg.pinv(((x.T * weight) @ z).double() + ridge) @ target).float()
         mean = (weight * (z @ dual).clamp(min=0)).sum() * (base * _floored(ratio)).sum() / base.sum()
         if not mean > 0:
             break
@@ -66,7 +72,12 @@ def focus(scaled: Scaled) -> Tensor:
     if duals:
         for step in in_chunks(lambda points: features(points) @ torch.stack(duals, 1), points).T:
             ratio = _refined(ratio, step)
-    return _tempered(_floored(ratio) * preference, scaled.weight)
+    return ratio * preference
+
+
+def _preference(scaled: Scaled) -> Tensor:
+    given = scaled.problem.preference
+    return torch.ones_like(scaled.weight) if given is None else floats(given, scaled.device)
 
 
 def _pilot_features(points: Tensor) -> Function:

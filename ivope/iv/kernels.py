@@ -105,7 +105,9 @@ def _pieces(count: int, width: int) -> list[slice]:
 
 def gather_in_torch(blocks: Blocks, rows: Tensor, table: Tensor) -> Tensor:
     def piece(rows: Tensor) -> Tensor:
-        return torch.einsum("nkf,nk,nf->n", table.flatten(1)[blocks.cells[rows]], blocks.shares[rows].double(), _spread(blocks, rows))
+        return torch.einsum(
+            "nkf,nk,nf->n", table.flatten(1)[blocks.cells[rows]], blocks.shares[rows].double(), _spread(blocks, rows)
+        )
 
     return torch.cat([piece(rows[part]) for part in _pieces(len(rows), blocks.cells.shape[1] * table[0].numel())])
 
@@ -115,7 +117,9 @@ def scatter_in_torch(blocks: Blocks, rows: Tensor, values: Tensor, table: Tensor
         sizes = blocks.shares[rows[part]] * values[part, None]
         additions = sizes[:, :, None] * _spread(blocks, rows[part])[:, None]
         # Unlike index_add_, this sums in a fixed order on a GPU.
-        table.flatten(1).index_put_((blocks.cells[rows[part]].flatten().long(),), additions.flatten(0, 1), accumulate=True)
+        table.flatten(1).index_put_(
+            (blocks.cells[rows[part]].flatten().long(),), additions.flatten(0, 1), accumulate=True
+        )
 
 
 def products_in_torch(left: Blocks, right: Blocks, rows: Tensor, weight: Tensor, total: Tensor) -> None:

@@ -32,9 +32,9 @@ class KIV(Estimator):
     ridge2: float = 2e-5
 
     def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        return [self._fit_one(scaled, generator) for scaled in problems]
+        return [self.fit_one(scaled, generator) for scaled in problems]
 
-    def _fit_one(self, scaled: Scaled, generator: torch.Generator) -> Fit:
+    def fit_one(self, scaled: Scaled, generator: torch.Generator) -> Fit:
         def kernel_features(part: Part) -> Function:
             count = max(1, min(self.centres, min(MAX_COLUMNS, len(scaled) // 10) // part.coefficients.shape[1]))
             return nystrom(scaled.sample(part, 40 * count, generator), count, self.bandwidth)

@@ -36,7 +36,9 @@ class LastLayer:
         if not scaled.problem.anchored:
             return orthonormal(learned.hidden, sample, 2 * features_per_output(scaled))
         overlap = features(sample).T @ learned.hidden(sample) / len(sample)
-        new = orthonormal(lambda z: learned.hidden(z) - features(z) @ overlap, sample, features_per_output(scaled), 1e-4)
+        new = orthonormal(
+            lambda z: learned.hidden(z) - features(z) @ overlap, sample, features_per_output(scaled), 1e-4
+        )
 
         def both(points: Tensor) -> Tensor:
             return torch.cat([features(points), novelty * new(points)[:, 1:]], 1)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+LONGEST_AXIS = 130
+
 
 def schedule(step: int, steps: int) -> float:
     """The share of the learning rate at `step`: a short rise, a plateau, then a straight fall to nothing."""
@@ -14,13 +16,21 @@ def schedule(step: int, steps: int) -> float:
 class Soap:
     """Adam in the eigenbasis of each layer's gradient covariances (Vyas et al. 2024)."""
 
-    def __init__(self, layers: Sequence[Tensor], rate: float, steps: int, momentum: float = 0.9, refresh: int = 40):
+    def __init__(self, layers: Sequence[Tensor], rate: float, steps: int, momentum: float = 0.9, refresh: int = 50):
         self.layers, self.rate, self.steps, self.momentum, self.refresh = list(layers), rate, steps, momentum, refresh
         self.taken = 0
         self.mean = [torch.zeros_like(layer) for layer in layers]
         self.square = [torch.zeros_like(layer) for layer in layers]
-        self.covariances = [[_identities(layer, axis) * 0 for axis in (1, 2)] for layer in layers]
-        self.bases = [[_identities(layer, axis) for axis in (1, 2)] for layer in layers]
+        # For each layer and each of its two axes. A long axis is left unturned, as its eigenvectors cost too much.
+        self.covariances = [
+            {
+                axis: layer.new_zeros(len(layer), size, size)
+                for axis in (1, 2)
+                if (size := layer.shape[axis]) <= LONGEST_AXIS
+            }
+            for layer in layers
+        ]
+        self.bases: list[dict[int, Tensor]] = [{} for _ in layers]
 
     def descend(self, loss: Tensor) -> None:
         gradients = torch.autograd.grad(loss, self.layers)
@@ -32,26 +42,27 @@ class Soap:
     def _update(self, index: int, gradient: Tensor, decay: float = 0.99) -> None:
         taken, mean, square = self.taken, self.mean[index], self.square[index]
         if taken % 2 == 0:
-            rows, columns = self.covariances[index]
-            rows.baddbmm_(gradient, gradient.mT, beta=decay**2)
-            columns.baddbmm_(gradient.mT, gradient, beta=decay**2)
+            for axis, covariance in self.covariances[index].items():
+                side = gradient if axis == 1 else gradient.mT
+                covariance.baddbmm_(side, side.mT, beta=decay**2)
         if taken % self.refresh == 0 or taken in (2, 6, 14):
             self._turn(index)
-        left, right = self.bases[index]
-        turned = torch.bmm(torch.bmm(left.mT, gradient), right)
+        turned = _rotated(gradient, self.bases[index])
         mean.lerp_(turned, 1 - self.momentum)
         square.mul_(decay).addcmul_(turned, turned, value=1 - decay)
-        direction = mean / square.sqrt().add_(1e-12)
+        direction = _rotated(
+            mean / square.sqrt().add_(1e-12), {axis: basis.mT for axis, basis in self.bases[index].items()}
+        )
         rate = self.rate * schedule(taken, self.steps) * (1 - decay ** (taken + 1)) ** 0.5
-        self.layers[index].baddbmm_(torch.bmm(left, direction), right.mT, alpha=-rate)
+        self.layers[index].add_(direction, alpha=-rate)
 
     def _turn(self, index: int) -> None:
         """Moves to the current eigenbases, carrying Adam's two moments along."""
-        old_left, old_right = self.bases[index]
-        self.bases[index] = left, right = [_eigenvectors(covariance) for covariance in self.covariances[index]]
-        left, right = left.mT @ old_left, old_right.mT @ right
-        self.mean[index].copy_(left @ self.mean[index] @ right)
-        self.square[index].copy_(left.square() @ self.square[index] @ right.square())
+        old = self.bases[index]
+        self.bases[index] = {axis: _eigenvectors(covariance) for axis, covariance in self.covariances[index].items()}
+        change = {axis: basis.mT @ self.bases[index][axis] for axis, basis in old.items()}
+        self.mean[index] = _rotated(self.mean[index], change)
+        self.square[index] = _rotated(self.square[index], {axis: turn.square() for axis, turn in change.items()})
 
 
 class OptimisticAdam:
@@ -74,8 +85,10 @@ class OptimisticAdam:
             last.copy_(direction)
 
 
-def _identities(layer: Tensor, axis: int) -> Tensor:
-    return torch.eye(layer.shape[axis], device=layer.device).repeat(len(layer), 1, 1)
+def _rotated(layer: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    for axis, basis in bases.items():
+        layer = torch.bmm(basis.mT, layer) if axis == 1 else torch.bmm(layer, basis)
+    return layer
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:

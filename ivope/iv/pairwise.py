@@ -22,6 +22,8 @@ from ivope.iv.scaled import Scaled, floats, row_sampler
 from ivope.iv.table import Table
 
 PROBES = 8
+# How far the target may move in the last quarter of the steps, in the problem's scale.
+SETTLED = 0.05
 # Outputs share most of their features. Their differences get columns of this relative size.
 DIFFERENCE_SCALE = 0.5
 
@@ -29,11 +31,11 @@ DIFFERENCE_SCALE = 0.5
 @dataclass(frozen=True, kw_only=True)
 class Pairwise(Estimator):
     """Attributes:
-        prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
-        epochs: full gradients, each the control variate for the next `steps_per_epoch` steps.
-        batch: rows on each side of a step's pairs.
-        rate: the step, over the loss's greatest curvature. It is cut whenever the loss jumps.
-        momentum_share: Nesterov's momentum.
+    prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
+    epochs: full gradients, each the control variate for the next `steps_per_epoch` steps.
+    batch: rows on each side of a step's pairs.
+    rate: the step, over the loss's greatest curvature. It is cut whenever the loss jumps.
+    momentum_share: Nesterov's momentum.
     """
 
     name: ClassVar[str] = "pairwise"
@@ -66,7 +68,8 @@ class Pairwise(Estimator):
         draw = loss.sampler(self.batch, generator)
         rate = self.rate / loss.curvature(generator)
         theta = velocity = torch.zeros_like(loss.scale)
-        best, losses, targets, run = theta, [], [], 0
+        best, targets, run = theta, [], 0
+        losses: list[float] = []
         for _ in progress.steps("pairwise steps", self.epochs * patience):
             value, full_gradient = loss.gradient(theta, loss.every, loss.every, problem.y)
             if losses and not value < 2 * min(losses):
@@ -88,14 +91,14 @@ class Pairwise(Estimator):
                 _, change = loss.gradient(ahead - anchor, draw(), draw())
                 velocity = momentum * velocity - rate * (full_gradient + change)
                 theta = theta + velocity
-        settled = np.ptp(targets[-1 - len(targets) // 4 :]) < 0.05 and min(losses) < losses[0]
+        settled = np.ptp(targets[-max(8, len(targets) // 4) :]) < SETTLED and min(losses) < 0.5 * losses[0]
         return loss.table(best), tuple(losses), bool(settled)
 
 
 class _Rows(NamedTuple):
     """Row numbers, with weights that make a sum over them unbiased for the weighted sum over all rows."""
 
-    index: Tensor
+    rows: Tensor
     weight: Tensor
 
 
@@ -110,13 +113,13 @@ class _Loss:
         moments = torch.ones_like(_lowered(problem.z, problem.z.zeros()))
         columns, self.sizes = 0 * self.scale, 0 * problem.y
         for _ in range(PROBES):
-            probe = problem.z.times(self.every.index, _lifted(problem.z, _noise(moments, generator)))
-            columns += _lowered(problem.x, problem.x.transposed_times(self.every.index, problem.weight * probe)) ** 2
+            probe = problem.z.times(self.every.rows, _lifted(problem.z, _noise(moments, generator)))
+            columns += _lowered(problem.x, problem.x.transposed_times(self.every.rows, problem.weight * probe)) ** 2
             self.sizes += probe**2
         columns /= PROBES
         self.scale = (columns + 1e-3 * columns.mean()).rsqrt() * (columns > 0)
         treatments = sum(
-            problem.x.times(self.every.index, self.table(_noise(self.scale, generator))) ** 2 for _ in range(PROBES)
+            problem.x.times(self.every.rows, self.table(_noise(self.scale, generator))) ** 2 for _ in range(PROBES)
         )
         self.sizes = (self.sizes * treatments).sqrt()
 
@@ -126,11 +129,11 @@ class _Loss:
     def gradient(self, theta: Tensor, left: _Rows, right: _Rows, y: Tensor | float = 0.0) -> tuple[float, Tensor]:
         """The loss on `right`, and half its gradient from the pairs between `left` and `right`."""
         x, z = self.problem.x, self.problem.z
-        excess = x.times(right.index, self.table(theta)) - y
-        moments = _lowered(z, z.transposed_times(right.index, right.weight * excess))
-        pull = left.weight * z.times(left.index, _lifted(z, moments))
+        excess = x.times(right.rows, self.table(theta)) - y
+        moments = _lowered(z, z.transposed_times(right.rows, right.weight * excess))
+        pull = left.weight * z.times(left.rows, _lifted(z, moments))
         value = float(moments.square().sum()) if isinstance(y, Tensor) else 0.0
-        return value, self.scale * _lowered(x, x.transposed_times(left.index, pull))
+        return value, self.scale * _lowered(x, x.transposed_times(left.rows, pull))
 
     def curvature(self, generator: torch.Generator) -> float:
         """The top eigenvalue, by power iteration."""
@@ -194,4 +197,6 @@ def _indicators(table: Table, device: torch.device) -> SparseProblem:
     z = Design([first], doubles(np.r_[1, np.full(table.size, len(seen) ** 0.5)][:, None, None]))
     target = table.design(table.problem.target).mean(0) * (table.mass > 0)
     y = table.outcome[own] / table.problem.scale
-    return SparseProblem(x, z, doubles(y), doubles(shares / len(seen)), doubles(np.r_[target.sum(), target][:, None, None]))
+    return SparseProblem(
+        x, z, doubles(y), doubles(shares / len(seen)), doubles(np.r_[target.sum(), target][:, None, None])
+    )

@@ -26,9 +26,13 @@ class Remembers:
 
 @dataclass(frozen=True, eq=False)
 class Points(Remembers):
-    """Points `[n, d]`. Problems that hold the same `Points` share their whitening and features."""
+    """Points `[n, d]`. Problems that hold the same `Points` share their whitening and features.
+
+    `pixels` marks the columns that belong to images, and so have one unit.
+    """
 
     values: np.ndarray
+    pixels: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +58,8 @@ class Problem(Remembers):
         bounds: what is known of the range of h.
         preference: how much each row's class matters to the target, over how often it occurs `[n]`.
         treatment: X as the caller knows it, for display.
-        redraw: given a seed and a device, a function from row numbers and a generator to those rows of the problem,
-            with treatment and outcome drawn from a density learned given z.
+        redraw: from row numbers, a seed for the density and a torch generator to those rows, evenly weighted, with
+            treatment and outcome drawn from their density given z.
     """
 
     stencil: Stencil
@@ -66,7 +70,7 @@ class Problem(Remembers):
     bounds: tuple[float, float] = (-np.inf, np.inf)
     preference: np.ndarray | None = None
     treatment: Callable[[], np.ndarray] | None = None
-    redraw: Callable[[int, Any], Callable[[np.ndarray, np.random.Generator], "Problem"]] | None = None
+    redraw: Callable[[np.ndarray, int, Any], "Problem"] | None = None
 
     @property
     def anchored(self) -> bool:

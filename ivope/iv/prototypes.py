@@ -113,7 +113,9 @@ class SparseProblem:
         x = Design([features.blocks(part) for part in scaled.stencil], features.whitening)
         own = x.terms[0] if scaled.problem.anchored else instruments.blocks(scaled.instrument)
         target = mean_row(Design([features.blocks(scaled.target)], features.whitening))
-        return cls(x, Design([own], instruments.whitening), scaled.y.double(), scaled.weight.double() / len(scaled), target)
+        return cls(
+            x, Design([own], instruments.whitening), scaled.y.double(), scaled.weight.double() / len(scaled), target
+        )
 
 
 def mean_row(design: Design) -> Tensor:

@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 
 def whitener_of(points: Points) -> Whitener:
-    return points.derived("whitener", lambda: Whitener.of(points.values))
+    return points.derived("whitener", lambda: Whitener.of(points.values, points.pixels))
 
 
 def whitened(points: Points, whitener: Whitener, device: torch.device) -> Tensor:
@@ -80,9 +80,7 @@ class Scaled:
 
     def residual(self, function: Function) -> Tensor:
         """y - stencil(function) `[n]`."""
-        return self.y - sum(
-            (in_chunks(function, part.points) * part.coefficients).sum(1) for part in self.stencil
-        )
+        return self.y - sum((in_chunks(function, part.points) * part.coefficients).sum(1) for part in self.stencil)
 
     def in_caller_units(self, function: Function) -> Callable[[np.ndarray], np.ndarray]:
         whitener, level, scale, device = self.whitener, self.level, self.scale, self.device
@@ -95,7 +93,7 @@ class Scaled:
 
 
 def floats(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.require(array, np.float32, "CW")).to(device)
+    return torch.from_numpy(np.require(array, np.float32, ["C", "W"])).to(device)
 
 
 @torch.no_grad()
@@ -109,6 +107,9 @@ class Batch(NamedTuple):
     stencil: tuple[Part, ...]
     instrument: Part
     y: Tensor
+
+    def residual(self, function: Function) -> Tensor:
+        return self.y - sum((function(points) * coefficients).sum(2) for points, coefficients in self.stencil)
 
 
 def row_sampler(weight: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:

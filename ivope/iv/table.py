@@ -25,11 +25,7 @@ def fingerprints(points: np.ndarray) -> np.ndarray:
     salts = np.random.default_rng(0).integers(2**63, size=points.shape[1], dtype=np.uint64) * 2 + 1
     hashes = np.empty(len(points), np.uint64)
     for part in chunks(len(points), 8 * points.shape[1]):
-        # As float32, so that a value matches itself in either precision, unless that would merge large integers.
-        values = points[part] + 0.0
-        if values.dtype != np.float32:
-            values = np.where(np.abs(values) < 2**24, values.astype(np.float32), values)
-        bits = values.astype(np.float64).view(np.uint64)
+        bits = (points[part].astype(np.float64) + 0.0).view(np.uint64)  # adding 0 turns -0 into 0
         hashes[part] = (bits ^ (bits >> 32)) @ salts
     return hashes
 
@@ -97,7 +93,9 @@ class Table:
         """A term as a matrix `[n, cells]`, exact where float32 only rounded its coefficients."""
         entries = scipy.sparse.csr_array(term.coefficients)
         columns = np.repeat(self.states.of_term(term), np.diff(entries.indptr)) * self.problem.outputs + entries.indices
-        return scipy.sparse.csr_array((entries.data.astype(float), columns, entries.indptr), (entries.shape[0], self.size))
+        return scipy.sparse.csr_array(
+            (entries.data.astype(float), columns, entries.indptr), (entries.shape[0], self.size)
+        )
 
     @cached_property
     def _averaging(self) -> scipy.sparse.csr_array:

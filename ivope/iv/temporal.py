@@ -1,13 +1,14 @@
 """Temporal-difference training, for problems whose first term is exogenous."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ivope import progress
 from ivope.iv.networks import Networks
 from ivope.iv.optimizers import Soap
-from ivope.iv.scaled import Batch, Part, Scaled, batches
+from ivope.iv.scaled import Part, Scaled, batches, floats
 
 
 def new_networks(parts: Sequence[Part], width: int, generator: torch.Generator) -> Networks:
@@ -23,15 +24,14 @@ def temporal_networks(
     batch: int,
     rate: float,
     generator: torch.Generator,
-    stream: Iterator[Batch] | None = None,
 ) -> tuple[Networks, list[list[float]]]:
     """Regresses the first term on y less the other terms, which are held at their values before each step.
 
     Those values are clipped to the problem's bounds. Returns the networks, and each one's squared loss over time.
     """
     networks = new_networks([scaled.stencil[0] for scaled in problems], width, generator)
-    stream = stream or batches(problems, batch, generator)
-    low, high = torch.tensor([scaled.bounds for scaled in problems]).float().to(generator.device).T[..., None, None]
+    stream = batches(problems, batch, generator)
+    low, high = floats(np.array([scaled.bounds for scaled in problems]), generator.device).T[..., None, None]
     optimizer, losses = Soap(networks.layers, rate, steps), []
     for _ in progress.steps("temporal differences", steps):
         (first, *others), _, y = next(stream)

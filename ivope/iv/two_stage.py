@@ -61,7 +61,11 @@ def class_chunks(scaled: Scaled, size: int = 2048) -> list[tuple[int, Tensor]]:
 
 @torch.no_grad()
 def moments(
-    scaled: Scaled, features: Function, instruments: Function, y: Tensor | None = None, gram_weight: Tensor | None = None
+    scaled: Scaled,
+    features: Function,
+    instruments: Function,
+    y: Tensor | None = None,
+    gram_weight: Tensor | None = None,
 ) -> Moments:
     """`y` replaces the problem's outcome, and `gram_weight` `[n]` multiplies the rows of Z'Z alone."""
     y = scaled.y if y is None else y
@@ -91,11 +95,14 @@ def _add_products(total: Tensor, weighted: Tensor, features: Tensor, coefficient
         return
     # Most rows put one shared coefficient on all outputs but one, so wide products are cheaper in two parts.
     common = coefficients.gather(1, coefficients.abs().argmin(1, keepdim=True))
-    for output, column in [(slice(None), common[:, 0]), *enumerate((coefficients - common).T)]:
+
+    def product(column: Tensor) -> Tensor:
         rows = column.nonzero()[:, 0]
-        if len(rows):
-            product = weighted[rows].T @ (column[rows, None] * features[rows])
-            total[:, output] += product[:, None] if isinstance(output, slice) else product
+        return weighted[rows].T @ (column[rows, None] * features[rows])
+
+    total += product(common[:, 0])[:, None]
+    for output, column in enumerate((coefficients - common).T):
+        total[:, output] += product(column)
 
 
 def mean_features(scaled: Scaled, features: Function) -> Tensor:
@@ -110,11 +117,13 @@ class Solution:
 
     coefficients: Tensor
     losses: tuple[float, ...]
-    dual: Tensor
+    dual: Tensor | None
 
-    def adjoint(self, scaled: Scaled, instruments: Function) -> np.ndarray:
+    def adjoint(self, scaled: Scaled, instruments: Function) -> np.ndarray | None:
         """See `Fit.adjoint`."""
-        by_class = in_chunks(lambda points: instruments(points) @ self.dual.T, scaled.instrument.points)
+        if (dual := self.dual) is None:
+            return None
+        by_class = in_chunks(lambda points: instruments(points) @ dual.T, scaled.instrument.points)
         return ((by_class * scaled.instrument.coefficients).sum(1) * scaled.emphasis).double().cpu().numpy()
 
 

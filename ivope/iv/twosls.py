@@ -20,8 +20,8 @@ from ivope.iv.two_stage import Moments, class_chunks, solve
 @dataclass(frozen=True, kw_only=True)
 class TwoSLS(Estimator):
     """Attributes:
-        prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
-        ridge1, ridge2: each stage's penalty on standardised features, for one row. They fall in proportion to the rows.
+    prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
+    ridge1, ridge2: each stage's penalty on standardised features, for one row. They fall in proportion to the rows.
     """
 
     name: ClassVar[str] = "2sls"
@@ -41,6 +41,7 @@ class TwoSLS(Estimator):
         solution = solve(_moments(scaled, sparse), scaled.problem.outputs, *ridges)
         table = _table(solution.coefficients.T, features.whitening)
         rows = torch.arange(len(scaled), device=scaled.device)
+        assert solution.dual is not None
         adjoint = sparse.z.times(rows, _table(solution.dual, instruments.whitening)) * scaled.emphasis
         return Fit(scaled.in_caller_units(partial(features.evaluate, table)), solution.losses, adjoint.cpu().numpy())
 

@@ -30,11 +30,15 @@ class Whitener:
     matrix: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray) -> "Whitener":
+    def of(cls, points: np.ndarray, pixels: np.ndarray | None = None) -> "Whitener":
+        """Columns marked in `pixels` share one scale, so that a background's faint noise stays faint."""
         width = points.shape[1]
         mean = points.mean(0, dtype=np.float64)
         squares = sum(np.square(points[part] - mean).sum(0) for part in chunks(len(points), width))
         varies = points.max(0) > points.min(0)
+        floor = VARIANCE_FLOOR
+        if pixels is not None and pixels.any():
+            squares, floor = np.where(pixels, np.max(squares, where=pixels, initial=0), squares), 1.0
         inverse_scale = varies / np.where(varies, np.sqrt(squares / len(points)), 1)
         sample = (points[spread_rows(len(points), min(SAMPLE_ROWS, 2**24 // width))] - mean) * inverse_scale
         if width <= len(sample):
@@ -44,7 +48,7 @@ class Whitener:
             axes = sample.T @ rows / np.sqrt(np.maximum(variance, NULL_VARIANCE) * len(sample))
         keep = np.argsort(-variance)[: np.clip((variance > NULL_VARIANCE).sum(), 1, MAX_DIMENSIONS)]
         # The floor keeps nearly null directions, which are mostly noise, from being blown up.
-        return cls(mean, inverse_scale[:, None] * axes[:, keep] / np.sqrt(np.maximum(variance[keep], VARIANCE_FLOOR)))
+        return cls(mean, inverse_scale[:, None] * axes[:, keep] / np.sqrt(np.maximum(variance[keep], floor)))
 
     @property
     def size(self) -> int:

@@ -1,11 +1,14 @@
 """The Bellman equation as an IV problem: Z = (s, a), X = (s', a', s, a), Y = r, and h is Q."""
 
 import math
+from functools import partial
 
 import numpy as np
+import torch
 
 from ivope.iv.problem import Points, Problem, Term
 from ivope.iv.whitening import spread_rows
+from ivope.ope.dynamics import MEMBERS, Dynamics
 from ivope.ope.log import Log
 from ivope.ope.policies import Policy
 
@@ -26,25 +29,55 @@ def bellman_problem(log: Log, policy: Policy, seed: int) -> Problem:
         return math.ceil(min(DRAWS, 100 * DRAWS / obs.shape[1]) / len(obs)) if samples else 1
 
     next_points = log.derived("next points", lambda: Points(log.next_obs))
-    following = next_terms(log, policy, next_points, ~log.terminated, rng, draws(log.next_obs))
+    following = _next_terms(log, policy, next_points, ~log.terminated, rng, draws(log.next_obs))
     start = log.start_obs
     if log.n_actions is None:
         repeated = np.tile(start, (draws(start), 1))
         target = log.term(repeated, log.ask(policy, repeated, rng))
     else:
-        target = Term(log.derived("start points", lambda: Points(start)), _mean_choice(log, policy, start, rng, draws(start)))
+        target = Term(
+            log.derived("start points", lambda: Points(start)), _mean_choice(log, policy, start, rng, draws(start))
+        )
 
     def treatment() -> np.ndarray:
         if log.n_actions is None:
             return np.column_stack([following[0].points.values, log.obs, log.action])
-        return np.column_stack([log.next_obs, log.ask(policy, log.next_obs, np.random.default_rng(seed)), log.obs, log.action])
+        return np.column_stack(
+            [log.next_obs, log.ask(policy, log.next_obs, np.random.default_rng(seed)), log.obs, log.action]
+        )
 
     preference = None if log.n_actions is None else _preference(log, log.ask(policy, log.obs, rng))
+    redraw = partial(_redrawn, log, policy, target)
     stencil = log.logged, *following
-    return Problem(stencil, log.logged, log.reward, log.weight, target, log.bounds, preference, treatment)
+    return Problem(stencil, log.logged, log.reward, log.weight, target, log.bounds, preference, treatment, redraw)
 
 
-def next_terms(
+def _redrawn(
+    log: Log, policy: Policy, target: Term, rows: np.ndarray, seed: int, generator: torch.Generator
+) -> Problem:
+    rows = np.resize(rows, -(-len(rows) // MEMBERS) * MEMBERS)
+    dynamics = Dynamics.of(log, seed, generator.device)
+    return simulated_problem(log, policy, dynamics, log.obs[rows], log.action[rows], target, generator)
+
+
+def simulated_problem(
+    log: Log,
+    policy: Policy,
+    dynamics: Dynamics,
+    obs: np.ndarray,
+    action: np.ndarray,
+    target: Term,
+    generator: torch.Generator,
+) -> Problem:
+    """The Bellman problem on steps taken in the learned model."""
+    step = dynamics.step(obs, action, generator)
+    rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
+    taken = log.term(obs, action)
+    stencil = taken, *_next_terms(log, policy, Points(step.next_obs), step.survival, rng)
+    return Problem(stencil, taken, step.reward, np.ones(len(obs)), target, log.bounds)
+
+
+def _next_terms(
     log: Log, policy: Policy, points: Points, survival: np.ndarray, rng: np.random.Generator, draws: int = 1
 ) -> list[Term]:
     """The terms of -gamma survival E Q(s', a'). The mean over a' is exact where the policy gives probabilities."""

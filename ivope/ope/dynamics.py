@@ -1,23 +1,24 @@
 """One learned model of (s', r, terminated) given (s, a), which serves every policy."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ivope.iv.density import Density
-from ivope.iv.ensemble import Rows, folds, train
-from ivope.iv.networks import Networks, generator_for
+from ivope.iv.ensemble import FOLDS, Rows, folds
+from ivope.iv.networks import generator_for
 from ivope.iv.problem import Points
 from ivope.iv.scaled import floats, whitener_of
-from ivope.iv.whitening import Whitener
+from ivope.iv.whitening import Whitener, spread_rows
 from ivope.ope.log import Log
+from ivope.ope.outcomes import Head, fit_ending, fit_reward
 from ivope.ope.state_space import StateSpace
 
-MEMBERS = 4
+MEMBERS = FOLDS
+ROUNDING = 3e-7  # of float32
 
 
 class Step(NamedTuple):
@@ -38,7 +39,7 @@ class Encoder:
 
     @classmethod
     def of(cls, log: Log, device: torch.device) -> "Encoder":
-        points = log.logged.points if log.n_actions else log.derived("states", lambda: Points(log.obs))
+        points = log.logged.points if log.n_actions else log.derived("states", lambda: Points(log.obs, log.pixels))
         actions = log.n_actions or log.derived("action whitener", lambda: Whitener.of(log.action))
         return cls(whitener_of(points), actions, device)
 
@@ -57,93 +58,56 @@ class Dynamics:
 
     Attributes:
         change: the density of s' - s given that the episode goes on. None if none ever does.
-        outcome: networks for the logit of ending, and the standardised mean reward if it goes on and if it ends.
-        offsets, scales: what turns those three outputs into a logit and rewards.
+        ending: the logit of the chance that it ends.
+        reward: the mean reward if it goes on, and if it ends.
     """
+
+    STEPS: ClassVar[int] = 2200
 
     encode: Encoder
     space: StateSpace
     change: Density | None
-    outcome: Networks
-    offsets: Tensor
-    scales: Tensor
+    ending: Head
+    reward: Head
     fold: np.ndarray
 
     @classmethod
-    def of(cls, log: Log, seed: int, device: torch.device, steps: int = 0) -> "Dynamics":
-        """Fitted once for each log. With `steps` 0, training is longer for longer logs."""
-        steps = steps or int(np.clip(14 * len(log) ** 0.45, 300, 3000))
+    def of(cls, log: Log, seed: int, device: torch.device, steps: int = STEPS) -> "Dynamics":
+        """Fitted once for each log. A log of fewer than 100,000 rows gets fewer steps."""
+        steps = round(steps * min(1, len(log) / 100_000) ** 0.3)
 
-        def fit() -> "Dynamics":
-            with torch.inference_mode(False), torch.enable_grad():
-                return cls._fit(log, steps, generator_for(seed, device))
-
-        return log.derived((cls, seed, device, steps), fit)
+        return log.derived(("dynamics", seed, device, steps), lambda: cls._fit(log, steps, generator_for(seed, device)))
 
     @classmethod
     def _fit(cls, log: Log, steps: int, generator: torch.Generator) -> "Dynamics":
         device = generator.device
         encode, fold = Encoder.of(log, device), folds(len(log), generator)
-        inputs, weight = encode(log.obs, log.action), floats(log.weight, device)
+        moved = floats(log.next_obs - log.obs, device)
+        rows = Rows(encode(log.obs, log.action), moved, floats(log.weight, device), fold)
         change = None
         if not log.terminated.all():
-            moves = Rows(inputs, floats(log.next_obs - log.obs, device), weight, fold).where(~log.terminated)
-            # A discrete action is left to the mixture, whose components can then be the same for all actions.
-            linear_inputs = encode.states.size if log.n_actions else inputs.shape[1]
             width = 64 if encode.states.size <= 8 else 96
             change = Density.fit(
-                moves,
-                linear_inputs,
+                rows.where(~log.terminated),
+                floats(ROUNDING * np.abs(log.obs[spread_rows(len(log), 10_000)]).max(0), device),
                 "learning the transitions",
                 members=MEMBERS,
                 hidden=(width, width),
                 steps=steps,
-                least_spread=0.003,
+                least_spread=0.005,
                 generator=generator,
             )
-        outcome = _fit_outcome(log, inputs, weight, fold, steps // 2, generator)
+        ending, reward = (fit(log, rows, steps // 2, generator) for fit in (fit_ending, fit_reward))
         space = StateSpace.of(log.obs, log.next_obs, log.start_obs)
-        return cls(encode, space, change, *outcome, fold.cpu().numpy())
+        return cls(encode, space, change, ending, reward, fold.cpu().numpy())
 
     @torch.no_grad()
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:
         """One step from flat observations. The rows are dealt to the members in equal, consecutive parts."""
         inputs = self.encode(obs, action).unflatten(0, (MEMBERS, -1))
-        logit, going, ending = torch.addcmul(self.offsets, self.outcome(inputs), self.scales).flatten(0, 1).double().T
-        survival = torch.sigmoid(-logit)
+        survival = torch.sigmoid(-self.ending(inputs).flatten().double())
+        going, ending = self.reward(inputs).flatten(0, 1).double().T
         reward = torch.lerp(ending, going, survival)
         if self.change:
             obs = self.space.project(obs + self.change.draw(inputs, generator).flatten(0, 1).cpu().numpy())
         return Step(obs, reward.cpu().numpy(), survival.cpu().numpy())
-
-
-def _fit_outcome(
-    log: Log, inputs: Tensor, weight: Tensor, fold: Tensor, steps: int, generator: torch.Generator
-) -> tuple[Networks, Tensor, Tensor]:
-    ended = log.terminated
-    rate = float(np.average(ended, weights=log.weight))
-    mixed = ended.any() and not ended.all()
-    offsets, scales = [np.log(rate / (1 - rate)) if mixed else 100.0 * (1 if ended.any() else -1)], [5.0 * mixed]
-    standard = np.zeros(len(log))
-    for rows in (~ended, ended):
-        reward, share = (log.reward[rows], log.weight[rows]) if rows.any() else (np.zeros(1), None)
-        offsets.append(np.average(reward, weights=share))
-        scales.append(np.average((reward - offsets[-1]) ** 2, weights=share) ** 0.5 if np.ptp(reward) else 0.0)
-        standard[rows] = (log.reward[rows] - offsets[-1]) / (scales[-1] or 1)
-
-    # Ends, the steps just before them and unusual rewards are rare, and carry the signal.
-    boost = 1 + np.minimum(np.abs(standard), 50)
-    if mixed:
-        boost += np.convolve(ended, np.r_[np.full(10, 0.05), 0.5])[10:] / rate
-    rarity = -(rate * np.log(rate) + (1 - rate) * np.log1p(-rate)) if mixed else 1.0
-
-    def loss(outputs: Tensor, targets: Tensor) -> Tensor:
-        (logit, going, ending), (end, reward) = outputs.unbind(2), targets.unbind(2)
-        surprise = functional.binary_cross_entropy_with_logits(offsets[0] + scales[0] * logit, end, reduction="none")
-        return surprise / rarity + (torch.lerp(going, ending, end) - reward).square()
-
-    device = generator.device
-    rows = Rows(inputs, floats(np.column_stack([ended, standard]), device), weight, fold, floats(boost, device))
-    networks = Networks.new(MEMBERS, (inputs.shape[1], 48, 48, 3), generator)
-    networks = train(networks, loss, rows, "learning rewards and ends", steps if any(scales) else 0, generator)
-    return networks, floats(np.array(offsets), device), floats(np.array(scales), device)

@@ -71,12 +71,12 @@ class FQE(Estimator):
 
 def _repeat(step: Tensor, identity: Tensor, most_growth: float = 30.0) -> Tensor | None:
     """1 + step + step^2 + .., which is the regression repeated from zero, by doubling. None if it does not settle."""
-    total = identity
+    total, limit = identity, most_growth * float(step.norm() + identity.norm())
     for _ in range(24):
         total, step = total + step @ total, step @ step
         size = float(step.norm())
         if size < 1e-9:
             return total
-        if not size < most_growth * len(step) ** 0.5:
+        if not size < limit:
             break
     return None

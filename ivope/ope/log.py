@@ -9,7 +9,7 @@ import numpy as np
 
 from ivope.errors import InputError
 from ivope.iv.problem import Points, Remembers, Term
-from ivope.ope.observations import Layout, take
+from ivope.ope.observations import Layout, parts, take
 from ivope.ope.policies import Policy
 from ivope.ope.resets import reset_rows
 from ivope.ope.transitions import Transitions
@@ -44,8 +44,6 @@ class Log(Remembers):
 
     @classmethod
     def of(cls, data: Transitions, policies: Sequence[Policy], gamma: float) -> "Log":
-        if not isinstance(gamma, numbers.Real) or not 0 <= gamma < 1:
-            raise InputError(f"gamma is {gamma!r}; give a discount of at least 0 and below 1, such as 0.99")
         for policy in policies:
             policy.check(data)
         layout, n_actions = Layout.of(data.obs), _count_actions(data, policies)
@@ -83,13 +81,41 @@ class Log(Remembers):
         low, high = min(0.0, float(self.reward.min())), max(0.0, float(self.reward.max()))
         return low / (1 - self.gamma), high / (1 - self.gamma)
 
+    @cached_property
+    def likely_bounds(self) -> tuple[float, float]:
+        """Narrower bounds, if a reward that the log shows only at an end cannot be repeated."""
+        ends, steps = self.reward[self.terminated], self.reward[~self.terminated] / (1 - self.gamma)
+        reachable = np.r_[0.0, ends, steps]
+        return float(reachable.min()), float(reachable.max())
+
+    @property
+    def span(self) -> float:
+        """The width of `likely_bounds`, against which errors are judged large or small."""
+        return self.likely_bounds[1] - self.likely_bounds[0] or 1.0
+
+    @cached_property
+    def pixels(self) -> np.ndarray:
+        """Which columns belong to an image: a grid at least 5 by 5, of bytes or of numbers from 0 to 1."""
+        marks = []
+        for part in parts(self.data.obs).values():
+            grid = part.ndim > 2 and sorted(part.shape[1:])[-2] >= 5
+            marks.append(np.full(part[0].size, grid and (part.dtype == np.uint8 or 0 <= part.min() <= part.max() <= 1)))
+        return np.concatenate(marks)
+
     def term(self, obs: np.ndarray, action: np.ndarray) -> Term:
         """Q(obs, action): Q has an output for each discrete action, and takes a continuous one as input."""
         if self.n_actions is None:
-            return Term(Points(np.concatenate([obs, action], 1, dtype=obs.dtype)), np.ones((len(obs), 1), np.float32))
+            points = Points(
+                np.concatenate([obs, action], 1, dtype=obs.dtype), np.pad(self.pixels, (0, action.shape[1]))
+            )
+            return Term(points, np.ones((len(obs), 1), np.float32))
         chosen = np.zeros((len(obs), self.n_actions), np.float32)
         chosen[np.arange(len(obs)), action] = 1
-        return Term(Points(obs), chosen)
+        return Term(Points(obs, self.pixels), chosen)
+
+    def choice_term(self, obs: np.ndarray, choice: np.ndarray) -> Term:
+        """The mean of Q at `obs` under what `ask` returned."""
+        return self.term(obs, choice) if self.n_actions is None else Term(Points(obs), choice)
 
     @cached_property
     def logged(self) -> Term:
@@ -103,12 +129,17 @@ class Log(Remembers):
         return policy.probabilities(self.layout.restore(obs), self.n_actions, rng)
 
 
+def checked_gamma(gamma: object) -> float:
+    if not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) < 1:
+        raise InputError(f"gamma is {gamma!r}; give a discount of at least 0 and below 1, such as 0.99")
+    return float(gamma)
+
+
 def _count_actions(data: Transitions, policies: Sequence[Policy]) -> int | None:
     if data.n_actions is None or data.n_actions_declared:
         return data.n_actions
     # Every row is asked, as a policy may take an unlogged action only rarely.
-    batches = data.start_obs, take(data.next_obs, ~data.terminated if data.terminated.any() else slice(None))
-    batches = batches[: 2 - data.terminated.all()]
+    batches = [data.start_obs] if data.terminated.all() else [data.start_obs, take(data.next_obs, ~data.terminated)]
     shown = [policy.actions_shown(obs, np.random.default_rng(0)) for policy in policies for obs in batches]
     return max(data.n_actions, *shown)
 

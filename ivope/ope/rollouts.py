@@ -7,11 +7,12 @@ import numpy as np
 
 from ivope import progress
 from ivope.iv.networks import generator_for
+from ivope.iv.whitening import spread_rows
 from ivope.ope.dynamics import MEMBERS, Dynamics
 from ivope.ope.log import Log
 from ivope.ope.policies import Policy, draw_actions
 
-VISITS = 3000
+VISITS = 2500 * MEMBERS
 LEAST_MASS = 2e-3
 THINNING_INTERVAL = 8
 MAX_STEPS = 20_000
@@ -24,6 +25,10 @@ class Visits:
     obs: np.ndarray
     weight: np.ndarray
 
+    def thinned(self, most: int) -> "Visits":
+        rows = spread_rows(len(self.obs), most)
+        return Visits(self.obs[rows], self.weight[rows] * self.weight.sum() / self.weight[rows].sum())
+
 
 @dataclass(frozen=True, eq=False)
 class Rollouts:
@@ -31,6 +36,11 @@ class Rollouts:
 
     values: np.ndarray
     visits: Visits
+
+    @property
+    def value(self) -> float:
+        """The median, as one member in several goes astray."""
+        return float(np.median(self.values))
 
 
 def roll_out(log: Log, dynamics: Dynamics, policy: Policy, episodes: int, seed: int) -> Rollouts:
@@ -45,9 +55,10 @@ def roll_out(log: Log, dynamics: Dynamics, policy: Policy, episodes: int, seed: 
     obs, weight = log.start_obs[starts], np.full((MEMBERS, count), 1 / count)
     values, seen, shares = np.zeros(MEMBERS), [], []
     horizon = math.ceil(math.log(LEAST_MASS) / math.log(max(log.gamma, LEAST_MASS)))
+    rate = VISITS * max(1 - log.gamma, 0.02, float(log.terminated.mean()))  # states kept for each unit of weight
     for step in progress.steps(f"rollouts of {policy.name}", min(horizon + 1, MAX_STEPS)):
         mass = weight.sum(1)
-        sample = _resample(weight.reshape(1, -1), VISITS if step == 0 else math.ceil(200 * mass.mean()), rng)[0]
+        sample = _resample(weight.reshape(1, -1), math.ceil(rate * mass.mean()), rng)[0]
         seen.append(obs[sample])
         shares.append(np.full(len(sample), mass.mean() / len(sample)))
 
@@ -67,7 +78,7 @@ def roll_out(log: Log, dynamics: Dynamics, policy: Policy, episodes: int, seed: 
     decay = np.minimum(weight.sum(1) / mass, log.gamma)
     values += earned * decay / (1 - decay)
     share = np.concatenate(shares)
-    sample = _resample(share[None], VISITS, rng)[0]
+    sample = rng.permutation(_resample(share[None], VISITS, rng)[0])
     return Rollouts(values, Visits(np.concatenate(seen)[sample], np.full(VISITS, share.sum() / VISITS)))
 
 

@@ -7,9 +7,9 @@ from dm_env import test_utils
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
 
+from ivope import GYMNASIUM_IDS as IDS
 from ivope import InputError
 from ivope.bench.dm_environment import DmEnvironment
-from ivope.bench.gymnasium_env import IDS
 
 
 class Conforms(test_utils.EnvironmentTestMixin):

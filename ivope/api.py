@@ -1,0 +1,65 @@
+"""The public functions: readers and estimators, composed."""
+
+from dataclasses import replace
+from typing import Any
+
+from ivope.errors import InputError
+from ivope.io.logs import load
+from ivope.io.policies import named_policies
+from ivope.iv.devices import checked_seed, device_named
+from ivope.iv.problem import Problem
+from ivope.ope.bellman import bellman_problem
+from ivope.ope.estimators import methods_named
+from ivope.ope.evaluation import isolated, run
+from ivope.ope.log import Log, checked_gamma
+from ivope.ope.policies import Policy
+from ivope.ope.result import Result
+
+
+def evaluate(
+    data: Any, policies: Any, *, gamma: float = 0.99, estimator: Any = "auto", seed: int = 0, device: str = "auto"
+) -> Result:
+    """Estimates each policy's expected discounted return from the log's start states, with no time limit.
+
+    Args:
+        data: `Transitions`, or anything that `ivope.load` reads.
+        policies: one policy, a list or a dict by name. A policy is a callable on a batch of observations, an SB3 model,
+            or anything that `ivope.load_policy` reads.
+        gamma: the discount, at least 0 and below 1.
+        estimator: a name, a configured estimator such as `ivope.DFIV(steps=4000)`, or a list of them.
+        seed: the same inputs and seed give the same result on one machine.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+    """
+    methods, seed, gamma, place = (
+        methods_named(estimator),
+        checked_seed(seed),
+        checked_gamma(gamma),
+        device_named(device),
+    )
+    with isolated(seed):
+        return run(load(data), _named(policies), methods, gamma, seed, place)
+
+
+def select(
+    data: Any, policies: Any, *, gamma: float = 0.99, estimator: Any = "auto", seed: int = 0, device: str = "auto"
+) -> Result:
+    """`evaluate`, ranked. The result names its `winner`, those `tied` with it, and whether it `beats_log`."""
+    return replace(evaluate(data, policies, gamma=gamma, estimator=estimator, seed=seed, device=device), selected=True)
+
+
+def to_iv(data: Any, policy: Any, gamma: float = 0.99, *, seed: int = 0) -> Problem:
+    """One policy's Bellman equation as an IV problem, with `z` = (s, a), `x` = (s', a', s, a) and `y` = r.
+
+    Any IV estimator's `fit` takes it, and `fit.apply((problem.target,)).mean()` is then the policy's value.
+    """
+    seed, gamma = checked_seed(seed), checked_gamma(gamma)
+    with isolated(seed):
+        named = _named(policy)
+        if len(named) != 1:
+            raise InputError(f"to_iv takes one policy, and got {len(named)}; call it once for each")
+        return bellman_problem(Log.of(load(data), named, gamma), named[0], seed)
+
+
+def _named(policies: Any) -> list[Policy]:
+    loaded = isinstance(policies, list) and policies and all(isinstance(policy, Policy) for policy in policies)
+    return policies if loaded else named_policies(policies)

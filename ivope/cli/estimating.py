@@ -1,0 +1,49 @@
+"""The options and the output that `evaluate` and `select` share."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from ivope.files import check_writable
+
+if TYPE_CHECKING:
+    from ivope.ope.result import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    add = parser.add_argument
+    names = "auto, dfiv, kiv, deepgmm, pairwise, fqe, model, deepiv, agmm or 2sls"
+    add("--estimator", action="append", metavar="NAME", help=f"{names}; may repeat (default: {default})")
+    add("--gamma", type=float, default=0.99, help="the discount (default: 0.99)")
+    add("--seed", type=int, default=0, help="the same seed gives the same result (default: 0)")
+    add("--device", default="auto", help="auto, cpu or cuda[:N] (default: auto)")
+    add("--json", action="store_true", help="print the result document instead of a table")
+    add("--out", metavar="FILE", help="also save the result document")
+
+
+def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, Any]:
+    """The keywords of `ivope.evaluate`, refused now if they are wrong, before any log is read or made."""
+    if args.out:
+        check_writable(args.out)
+    from ivope.iv.devices import checked_seed, device_named
+    from ivope.ope.estimators import methods_named
+    from ivope.ope.log import checked_gamma
+
+    estimator = args.estimator or default
+    methods_named(estimator)
+    device = str(device_named(args.device))
+    return {
+        "estimator": estimator,
+        "gamma": checked_gamma(args.gamma),
+        "seed": checked_seed(args.seed),
+        "device": device,
+    }
+
+
+def deliver(result: "Result", args: argparse.Namespace, text: str | None = None) -> int:
+    """Saves the result, prints `text` or else the result, and returns the exit status."""
+    try:
+        if args.out:
+            result.save(args.out)
+    finally:
+        print(text if text is not None else result.to_json() if args.json else result)
+    return int(all(row.value is None for row in result.estimates))

@@ -1,0 +1,50 @@
+"""The mean return of rollouts in the learned model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ivope.iv.estimator import Settings
+from ivope.ope import diagnostics
+from ivope.ope.dynamics import Dynamics
+from ivope.ope.rollouts import Rollouts, roll_out
+from ivope.ope.solving import table_finding
+from ivope.ope.study import Finding, Study
+from ivope.ope.support import coverage
+
+# The share of the rewards' range by which the model's members may differ.
+MOST_SPREAD = 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Settings):
+    """Attributes:
+    steps: the most training steps for the model. Short logs get fewer.
+    episodes: the most rollouts for each policy. Short logs and wide observations get fewer.
+    """
+
+    name: ClassVar[str] = "model"
+
+    steps: int = Dynamics.STEPS
+    episodes: int = 9000
+
+    def dynamics(self, study: Study) -> Dynamics:
+        return Dynamics.of(study.log, study.seed, study.device, self.steps)
+
+    def rollouts(self, study: Study) -> Rollouts:
+        episodes = min(self.episodes, max(2400, len(study.log) // 6))
+        return study.derived(
+            self, lambda: roll_out(study.log, self.dynamics(study), study.policy, episodes, study.seed)
+        )
+
+    def find(self, studies: Sequence[Study]) -> list[Finding]:
+        """On a finite problem the learned model is the table of counts, whose mean return is solved exactly."""
+        return [table_finding(study) if study.table else self._find_one(study) for study in studies]
+
+    def _find_one(self, study: Study) -> Finding:
+        rollouts = self.rollouts(study)
+        finding = Finding(rollouts.value, diagnostics={"members": rollouts.values.tolist()})
+        if rollouts.values.max() - rollouts.values.min() > MOST_SPREAD * study.log.span:
+            members = {f"model {index + 1}": value for index, value in enumerate(rollouts.values)}
+            finding = diagnostics.with_flag(finding, diagnostics.disagreement(members), study.log)
+        return diagnostics.with_coverage(finding, coverage(study, rollouts.visits), study.log)

@@ -1,0 +1,82 @@
+"""Each solver on a plain IV problem, where no temporal-difference start can do its work for it."""
+
+import numpy as np
+import pytest
+
+import ivope
+from ivope.iv.problem import Points, Problem, Term
+from tests.problems import Chain, Regulator, always
+
+
+@pytest.fixture(scope="module")
+def confounded():
+    """y = |x| + 2 e, where e also moves x."""
+    rng = np.random.default_rng(0)
+    z, confounder = rng.uniform(-3, 3, 6000), rng.normal(0, 1, 6000)
+    x = z + confounder
+
+    def term(values):
+        return Term(Points(values[:, None]), np.ones((len(values), 1)))
+
+    return Problem((term(x),), term(z), np.abs(x) + 2 * confounder, np.ones(6000), term(np.array([2.0])))
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        ivope.DFIV(steps=150, width=16, stage_batch=2048, ridge2=0.01),
+        ivope.DeepGMM(steps=1000, width=16, game_batch=512, ridge2=0.01),
+        ivope.AGMM(steps=1000, width=16, game_batch=512, ridge2=0.01),
+        ivope.KIV(centres=30, ridge2=3),
+        ivope.TwoSLS(prototypes=6, ridge2=100),
+        ivope.Pairwise(prototypes=4, epochs=10),
+    ],
+    ids=lambda estimator: estimator.name,
+)
+def test_own_loss_falls_and_the_structural_function_is_found(confounded, estimator):
+    fit, grid = estimator.fit(confounded), np.linspace(-2.5, 2.5, 50)
+    plain = np.polyval(np.polyfit(confounded.x[:, 0], confounded.y, 8), grid)
+    assert np.mean((fit(grid[:, None])[:, 0] - np.abs(grid)) ** 2) < 0.5 * np.mean((plain - np.abs(grid)) ** 2)
+    # A network's last loss is its closing solve's; the steps before it must have done their part.
+    trained = fit.losses[:-1] if len(fit.losses) > 2 else fit.losses
+    assert trained[-1] < 0.7 * max(trained)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [ivope.FQE(steps=300, width=16), ivope.DeepIV(steps=200, warm_share=0, width=16, product_batch=512)],
+    ids=["fqe", "deepiv"],
+)
+def test_own_loss_falls_on_a_bellman_problem(estimator):
+    fit = estimator.fit(ivope.to_iv(Regulator().log(2000), lambda obs: -0.6 * obs, 0.8))
+    assert fit.losses[-1] < 0.5 * fit.losses[0]
+
+
+def test_pairwise_approaches_the_exact_solve():
+    problem = ivope.to_iv(Regulator().log(10_000), lambda obs: -0.6 * obs, 0.8)
+    exact, stepped = (
+        method.fit(problem).apply((problem.target,)).mean() for method in (ivope.TwoSLS(), ivope.Pairwise(epochs=200))
+    )
+    assert stepped == pytest.approx(exact, rel=0.02)
+
+
+def test_pairwise_backs_off_from_a_step_that_diverges():
+    chain = Chain(0.1)
+    problem = ivope.to_iv(chain.log(10_000), always(1), 0.9)
+    fit = ivope.Pairwise(rate=8).fit(problem)
+    assert fit.apply((problem.target,)).mean() == pytest.approx(chain.values(1)[0], rel=0.1)
+
+
+@pytest.mark.parametrize("blur", [0, 0.1])
+@pytest.mark.parametrize("estimator", [ivope.KIV(centres=20), ivope.TwoSLS(prototypes=8)], ids=["kiv", "2sls"])
+def test_the_adjoint_is_the_derivative_of_the_value(estimator, blur):
+    chain = Chain(blur)
+    data = chain.log(2000)
+    change = np.random.default_rng(0).random(2000) * data.obs[:, 0]
+    moved = ivope.Transitions(
+        data.obs, data.action, data.reward + change, data.next_obs, data.terminated, data.truncated
+    )
+    problems = [ivope.to_iv(log, chain.policy(0.8), 0.9) for log in (data, moved)]
+    fits = [estimator.fit(problem) for problem in problems]
+    before, after = (fit.apply((problem.target,)).mean() for fit, problem in zip(fits, problems, strict=True))
+    assert after - before == pytest.approx(np.mean(fits[0].adjoint * change), rel=1e-3)
