@@ -1,10 +1,7 @@
-"""Centres that cover the points, and kernel features built on them."""
-
-from collections.abc import Callable
+"""Centres that cover the points, for kernels and prototypes."""
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 
 def squared_distances(points: Tensor, centres: Tensor) -> Tensor:
@@ -24,23 +21,3 @@ def k_means(sample: Tensor, count: int, rounds: int = 6) -> Tensor:
         sizes = members.sum(1)
         centres = (members @ sample / sizes[:, None])[sizes > 0]
     return centres
-
-
-def nystrom(sample: Tensor, count: int, bandwidth: float = 1.0) -> Callable[[Tensor], Tensor]:
-    """A constant, then features whose coefficients' norm is the norm of the Laplace kernel's space.
-
-    The kernel's length is `bandwidth` times the typical distance between whitened points.
-    """
-    length = bandwidth * (2 * sample.shape[1]) ** 0.5
-    centres = k_means(sample, count) / length
-
-    def kernel(points: Tensor, centres: Tensor) -> Tensor:
-        # The square root would magnify rounding near a centre, so its cusp is slightly blunted.
-        return squared_distances(points, centres).add_(1e-4).sqrt_().neg_().exp_()
-
-    variance, axes = torch.linalg.eigh(kernel(centres.double(), centres.double()))
-    keep = variance > 1e-8 * variance[-1]
-    matrix = functional.pad(axes[:, keep] * variance[keep].rsqrt(), (1, 0)).float()
-    offset = -kernel(centres, centres).mean(0) @ matrix
-    offset[0] = 1
-    return lambda points: torch.addmm(offset, kernel(points / length, centres), matrix)

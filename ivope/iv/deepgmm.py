@@ -36,8 +36,8 @@ class DeepGMM(Estimator):
 
     name: ClassVar[str] = "deepgmm"
 
-    steps: int = 2200
-    warm_share: float = 0.9
+    steps: int = 2500
+    warm_share: float = 0.92
     batch: int = 256
     rate: float = 0.01
     game_batch: int = 1024

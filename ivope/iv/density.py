@@ -95,7 +95,7 @@ def _finish(networks: Networks, member: int, mixture: Mixture, rows: Rows) -> tu
     """Refits a member's last layer on all its rows, in place, and returns its skip layer and its stretch."""
     last = networks.layers[-1][member]
     skip = last.new_zeros(rows.inputs.shape[1] + 1, last.shape[1])
-    own = ((rows.fold != member) | (rows.fold == member).all()).nonzero()[:, 0]
+    own = (~rows.held_out(member) | rows.held_out(member).all()).nonzero()[:, 0]
     own = own[spread_rows(len(own), min(SETTLING_ROWS, 2**25 // last.shape[1]))]
     inputs, targets = functional.pad(rows.inputs[own], (0, 1), value=1.0), rows.targets[own]
     hidden = functional.pad(in_chunks(networks.member(member).hidden, rows.inputs[own]), (0, 1), value=1.0)

@@ -38,11 +38,11 @@ class DFIV(Estimator):
 
     name: ClassVar[str] = "dfiv"
 
-    steps: int = 2000
+    steps: int = 2500
     warm_share: float = 0.99
     batch: int = 256
     rate: float = 0.01
-    stage_batch: int = 4096
+    stage_batch: int = 2048
     stage_rate: float = 3e-4
     stage1_updates: int = 2
     width: int = 64

@@ -1,4 +1,4 @@
-"""Supervised training of several networks, each of which is kept from one fold of the rows."""
+"""Supervised training of several networks, each of which is kept from a third of the rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Training rows. Member m never trains on those whose `fold` is m.
+    """Training rows. Each member is kept from two of the folds, so members differ much as new samples would.
 
     A row is drawn `boost` times as often as its weight says, and counts that much less, which steadies rare events.
     """
@@ -31,6 +31,10 @@ class Rows:
     weight: Tensor
     fold: Tensor
     boost: Tensor | float = 1.0
+
+    def held_out(self, member: int) -> Tensor:
+        """Folds `member` and `member + 1`."""
+        return (self.fold - member) % FOLDS < 2
 
     def where(self, mask: np.ndarray) -> "Rows":
         """Some of the rows, unboosted."""
@@ -55,7 +59,7 @@ def train(
 ) -> Networks:
     """Minimises `loss(outputs, targets)`, which is `[members, n]`.
 
-    Each member ends as it was when it did best on its own fold, by `judge` or else by the loss.
+    Each member ends as it was when it did best on its held-out rows, by `judge` or else by the loss.
     """
     members, chance = len(networks.layers[0]), rows.weight * rows.boost
     correction = rows.weight / chance.clamp(min=1e-30)
@@ -73,8 +77,8 @@ def train(
     def mean_loss(loss: Loss, inputs: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
         return (loss(networks(inputs), targets) * weight).mean(1)
 
-    training = sampler([rows.fold != member for member in range(members)])
-    held_out = sampler([rows.fold == member for member in range(members)])(CHECK_ROWS)
+    training = sampler([~rows.held_out(member) for member in range(members)])
+    held_out = sampler([rows.held_out(member) for member in range(members)])(CHECK_ROWS)
     optimizer, best = Soap(networks.layers, rate, steps), networks.copy()
     least = torch.full((members,), torch.inf, device=chance.device)
     waiting: list[tuple[Tensor, ...]] = []

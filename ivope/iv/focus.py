@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivope.iv.centres import nystrom
+from ivope.iv.features import Features, nystrom, orthonormal
 from ivope.iv.problem import Problem
-from ivope.iv.scaled import Function, Part, Scaled, floats, in_chunks
-from ivope.iv.two_stage import orthonormal
+from ivope.iv.scaled import Part, Scaled, floats, in_chunks
 from ivope.iv.whitening import spread_rows
 
 PILOT_ROWS = 60_000
@@ -70,7 +69,7 @@ def visit_ratio(scaled: Scaled, others: Sequence[Part], target_points: Tensor) -
 
     ratio = torch.ones_like(preference)
     if duals:
-        for step in in_chunks(lambda points: features(points) @ torch.stack(duals, 1), points).T:
+        for step in in_chunks(features.times(torch.stack(duals, 1)), points).T:
             ratio = _refined(ratio, step)
     return ratio * preference
 
@@ -80,10 +79,10 @@ def _preference(scaled: Scaled) -> Tensor:
     return torch.ones_like(scaled.weight) if given is None else floats(given, scaled.device)
 
 
-def _pilot_features(points: Tensor) -> Function:
+def _pilot_features(points: Tensor) -> Features:
     sample = points[np.random.default_rng(0).integers(len(points), size=40 * PILOT_CENTRES)]
     count = max(2, min(PILOT_CENTRES, len(points) // 100))
-    return orthonormal(nystrom(sample, count), points, count + 1)
+    return orthonormal(nystrom(sample, count).raw, points, count + 1)
 
 
 def _floored(ratio: Tensor) -> Tensor:

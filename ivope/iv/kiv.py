@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import torch
 
-from ivope.iv.centres import nystrom
 from ivope.iv.estimator import Estimator
+from ivope.iv.features import Features, nystrom
 from ivope.iv.fit import Fit
-from ivope.iv.scaled import Function, Part, Scaled
+from ivope.iv.scaled import Part, Scaled
 from ivope.iv.two_stage import MAX_COLUMNS, linear_fit, moments, solve
 
 
@@ -35,7 +35,7 @@ class KIV(Estimator):
         return [self.fit_one(scaled, generator) for scaled in problems]
 
     def fit_one(self, scaled: Scaled, generator: torch.Generator) -> Fit:
-        def kernel_features(part: Part) -> Function:
+        def kernel_features(part: Part) -> Features:
             count = max(1, min(self.centres, min(MAX_COLUMNS, len(scaled) // 10) // part.coefficients.shape[1]))
             return nystrom(scaled.sample(part, 40 * count, generator), count, self.bandwidth)
 

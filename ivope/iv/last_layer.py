@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ivope.iv.features import Features, orthonormal
 from ivope.iv.fit import Fit
 from ivope.iv.networks import Network, generator_for
-from ivope.iv.scaled import Function, Part, Scaled
-from ivope.iv.two_stage import MAX_COLUMNS, Moments, Solution, moments, orthonormal
+from ivope.iv.scaled import Part, Scaled
+from ivope.iv.two_stage import MAX_COLUMNS, Moments, Solution, moments
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +18,7 @@ class LastLayer:
 
     scaled: Scaled
     network: Network
-    features: Function
+    features: Features
     residual: Tensor
 
     @classmethod
@@ -25,7 +26,7 @@ class LastLayer:
         features = orthonormal(network.hidden, _typical(scaled, scaled.stencil[0]), features_per_output(scaled))
         return cls(scaled, network, features, scaled.residual(network))
 
-    def instruments(self, learned: Network, novelty: float) -> Function:
+    def instruments(self, learned: Network, novelty: float) -> Features:
         """Another network's features at z.
 
         Where these features are themselves functions of z they come first, and the other network adds only what is
@@ -36,21 +37,21 @@ class LastLayer:
         if not scaled.problem.anchored:
             return orthonormal(learned.hidden, sample, 2 * features_per_output(scaled))
         overlap = features(sample).T @ learned.hidden(sample) / len(sample)
-        new = orthonormal(
-            lambda z: learned.hidden(z) - features(z) @ overlap, sample, features_per_output(scaled), 1e-4
-        )
+        known = features.times(overlap)
+        new = orthonormal(lambda z: learned.hidden(z) - known(z), sample, features_per_output(scaled), 1e-4)
+        # Both as one map of the two hidden layers.
+        matrix, offset = novelty * new.matrix[:, 1:], novelty * new.offset[1:]
+        joint = torch.block_diag(features.matrix, matrix)
+        joint[: len(features.matrix), features.matrix.shape[1] :] = -known.matrix @ matrix
+        offsets = torch.cat([features.offset, offset - known.offset @ matrix])
+        return Features(lambda z: torch.cat([features.raw(z), learned.hidden(z)], 1), joint, offsets)
 
-        def both(points: Tensor) -> Tensor:
-            return torch.cat([features(points), novelty * new(points)[:, 1:]], 1)
-
-        return both
-
-    def moments(self, instruments: Function, gram_weight: Tensor | None = None) -> Moments:
+    def moments(self, instruments: Features, gram_weight: Tensor | None = None) -> Moments:
         return moments(self.scaled, self.features, instruments, self.residual, gram_weight)
 
-    def fit(self, solution: Solution, instruments: Function, losses: list[float]) -> Fit:
-        network, features, change = self.network, self.features, solution.coefficients
-        function = self.scaled.in_caller_units(lambda points: network(points) + features(points) @ change)
+    def fit(self, solution: Solution, instruments: Features, losses: list[float]) -> Fit:
+        network, change = self.network, self.features.times(solution.coefficients)
+        function = self.scaled.in_caller_units(lambda points: network(points) + change(points))
         return Fit(function, tuple(losses), solution.adjoint(self.scaled, instruments))
 
 

@@ -15,6 +15,7 @@ from ivope.iv.whitening import chunks
 
 NEIGHBOURS = 3
 ROWS_PER_COLUMN = 40
+COARSE_COLUMNS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,9 @@ class Prototypes:
         outputs, sample = part.coefficients.shape[1], scaled.sample(part, 20_000, generator)
         slopes = min(sample.shape[1], max(0, MAX_COLUMNS // outputs - 1))
         affordable = min(MAX_COLUMNS, len(scaled) // ROWS_PER_COLUMN) // (outputs * (slopes + 1))
-        fine = min(most, (affordable - 1) * 8 // 9)
-        levels = [k_means(sample, count) for count in (fine // 8, fine) if count > 1]
+        fine = min(most, (affordable - 1) * 3 // 4)
+        coarse = min(fine // 2, COARSE_COLUMNS // (slopes + 1) - 1)
+        levels = [k_means(sample, count) for count in (coarse, fine) if count > 1]
         levels = [centres for centres in levels if len(centres) > 1]
         cells, shares, local = cls(levels, slopes, torch.empty(0)).locate(sample)
 
@@ -100,22 +102,22 @@ class Design:
 
 @dataclass(frozen=True, eq=False)
 class SparseProblem:
-    """A problem on sparse features."""
+    """A problem on sparse features. The first `coarse_cells` cells hold the smoothest of them."""
 
     x: Design
     z: Design
     y: Tensor
     weight: Tensor
     target: Tensor
+    coarse_cells: int = 1
 
     @classmethod
     def of(cls, scaled: Scaled, features: Prototypes, instruments: Prototypes) -> "SparseProblem":
         x = Design([features.blocks(part) for part in scaled.stencil], features.whitening)
         own = x.terms[0] if scaled.problem.anchored else instruments.blocks(scaled.instrument)
         target = mean_row(Design([features.blocks(scaled.target)], features.whitening))
-        return cls(
-            x, Design([own], instruments.whitening), scaled.y.double(), scaled.weight.double() / len(scaled), target
-        )
+        z, weight = Design([own], instruments.whitening), scaled.weight.double() / len(scaled)
+        return cls(x, z, scaled.y.double(), weight, target, 1 + sum(map(len, features.levels[:1])))
 
 
 def mean_row(design: Design) -> Tensor:

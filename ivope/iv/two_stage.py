@@ -6,28 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivope.iv.features import Features
 from ivope.iv.fit import Fit
 from ivope.iv.scaled import Function, Scaled, in_chunks
-from ivope.iv.whitening import spread_rows
 
 # The most unknowns in a dense solve. With many outputs, each gets fewer features.
 MAX_COLUMNS = 2400
 LEVEL_WEIGHT = 100.0
 # Differences between outputs bear this many times the ridge, so that a rare output leans on the others.
 CONTRAST = 10.0
-
-
-def orthonormal(features: Function, points: Tensor, most: int, floor: float = 1e-7) -> Function:
-    """A constant, then at most `most - 1` principal components of `features`, with unit variance over `points`."""
-    sample = in_chunks(features, points[spread_rows(len(points), 20_000)]).double()
-    mean = sample.mean(0)
-    variance, axes = torch.linalg.eigh((sample - mean).T @ (sample - mean) / len(sample))
-    keep = (variance > max(floor * float(variance[-1]), 1e-12)).nonzero()[:, 0].flip(0)[: max(most - 1, 0)]
-    matrix = torch.nn.functional.pad(axes[:, keep] / variance[keep].sqrt(), (1, 0))
-    offset = -mean @ matrix
-    offset[0] = 1
-    matrix, offset = matrix.float(), offset.float()
-    return lambda points: torch.addmm(offset, features(points), matrix)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,11 +106,11 @@ class Solution:
     losses: tuple[float, ...]
     dual: Tensor | None
 
-    def adjoint(self, scaled: Scaled, instruments: Function) -> np.ndarray | None:
+    def adjoint(self, scaled: Scaled, instruments: Features) -> np.ndarray | None:
         """See `Fit.adjoint`."""
-        if (dual := self.dual) is None:
+        if self.dual is None:
             return None
-        by_class = in_chunks(lambda points: instruments(points) @ dual.T, scaled.instrument.points)
+        by_class = in_chunks(instruments.times(self.dual.T), scaled.instrument.points)
         return ((by_class * scaled.instrument.coefficients).sum(1) * scaled.emphasis).double().cpu().numpy()
 
 
@@ -163,6 +150,6 @@ def solve(sums: Moments, outputs: int, ridge1: float, ridge2: float) -> Solution
     return Solution(theta.view(outputs, width).T.float(), losses, dual.float())
 
 
-def linear_fit(scaled: Scaled, solution: Solution, features: Function, instruments: Function) -> Fit:
-    function = scaled.in_caller_units(lambda points: features(points) @ solution.coefficients)
+def linear_fit(scaled: Scaled, solution: Solution, features: Features, instruments: Features) -> Fit:
+    function = scaled.in_caller_units(features.times(solution.coefficients))
     return Fit(function, solution.losses, solution.adjoint(scaled, instruments))

@@ -27,7 +27,7 @@ class TwoSLS(Estimator):
     name: ClassVar[str] = "2sls"
     fixed_features: ClassVar[bool] = True
 
-    prototypes: int = 64
+    prototypes: int = 48
     ridge1: float = 100.0
     ridge2: float = 0.1
 

@@ -14,6 +14,7 @@ import torch
 from ivope.iv.estimator import Settings
 from ivope.iv.fit import Fit
 from ivope.iv.kiv import KIV
+from ivope.iv.whitening import MAX_DIMENSIONS
 from ivope.ope import diagnostics
 from ivope.ope.fqe import FQE
 from ivope.ope.intervals import Uncertainty, Z, start_influence
@@ -23,10 +24,10 @@ from ivope.ope.solving import fit_all, runs_away, sampling_error, table_finding,
 from ivope.ope.study import Finding, Study
 from ivope.ope.support import Coverage, coverage, logged_visits
 
-# The members share their data and their form, so the truth lies further from their centre than their mean does.
-MEMBER_SPREAD = 1.0
-# A model that pools rows has less sampling error than an estimate which trusts only the rows where the policy goes.
-POOLING = 0.7
+# These three were set on tuning seeds, so that intervals hold about 95% of truths. See `_model_uncertainty`.
+MEMBER_SPREAD = 0.9
+LOCAL_SHARE = 0.7
+BIAS_SHARE = 0.6
 LEAST_ERROR = 1e-4  # of the rewards' range
 
 
@@ -58,7 +59,8 @@ class Auto(Settings):
         doubtful = [
             study
             for study, (model, _) in modelled.items()
-            if not model.error <= self.doubt * study.problem.scale or model.coverage.novel > diagnostics.MOST_NOVEL
+            if not model.error <= max(self.doubt * study.problem.scale, 2 * LEAST_ERROR * study.log.span)
+            and not diagnostics.leaves_support(model.coverage)
         ]
         free = _model_free(doubtful)
         return [
@@ -86,33 +88,55 @@ def _from_model(study: Study) -> tuple[_Candidate, ModelCheck]:
     method = Model()
     rollouts = method.rollouts(study)
     check = check_model(study, method.dynamics(study), rollouts.visits)
-    members = (rollouts.values - rollouts.values.mean()) * MEMBER_SPREAD / np.sqrt(len(rollouts.values) - 1)
-    # The measured bias is corrected only if beyond doubt, and allowed for as far as its noise cannot explain it.
+    # The measured bias is corrected only as far as it is beyond doubt.
     correction = check.bias * max(1 - (3 * check.bias_error) ** 2 / max(check.bias**2, 1e-300), 0.0)
+    spread, covered = _model_uncertainty(study, rollouts.values, check), coverage(study, rollouts.visits)
+    if study.log.pixels.any() or study.log.obs.shape[1] > MAX_DIMENSIONS:
+        # Wide observations are modelled only roughly, so strange states count against the model and not the policy.
+        spread = replace(spread, own=float(np.hypot(spread.own, 0.1 * covered.novel * study.log.span)))
+        covered = coverage(study, logged_visits(study))
+    return _Candidate(rollouts.value + correction, spread, check.fit, covered), check
+
+
+def _model_uncertainty(study: Study, values: np.ndarray, check: ModelCheck) -> Uncertainty:
+    """The members' spread, the sampling error that they share, the measured bias and the start states."""
+    log = study.log
+    members = (values - values.mean()) / np.sqrt(len(values) - 1)
+    # Sampling error lies between that of trusting only the rows where the policy goes, and that of pooling all rows.
+    # The members' spread shows how far the model pools.
+    local = float(np.linalg.norm(check.influence))
+    pooled = local * np.sqrt(diagnostics.effective_rows(check.ratio, log) / len(log))
+    sampling = max(pooled, min(LOCAL_SHARE * local, float(np.linalg.norm(members))))
     bias = np.sqrt(max(check.bias**2 - (2 * check.bias_error) ** 2, 0.0))
-    starts = start_influence(check.fit.apply((study.problem.target,)).clip(*study.log.bounds), study.log)
-    own = float(np.hypot(bias, LEAST_ERROR * study.log.span))
-    spread = Uncertainty(POOLING * check.influence, starts, members, own, total=True)
-    return _Candidate(rollouts.value + correction, spread, check.fit, coverage(study, rollouts.visits)), check
+    return Uncertainty(
+        rows=check.influence * sampling / max(local, 1e-300),
+        starts=start_influence(check.fit.apply((study.problem.target,)).clip(*log.bounds), log),
+        members=MEMBER_SPREAD * members,
+        own=float(np.hypot(BIAS_SHARE * bias, LEAST_ERROR * log.span)),
+        total=True,
+    )
 
 
-def _from_fits(study: Study, check: ModelCheck, fqe: Fit, kiv: Fit) -> _Candidate | None:
+def _from_fits(study: Study, model: _Candidate, check: ModelCheck, fqe: Fit, kiv: Fit) -> _Candidate | None:
     """FQE, its error judged by KIV's distance from it and by its residuals where the model's rollouts go."""
     value, other = value_of(study, fqe), value_of(study, kiv)
     if fqe.adjoint is None or not np.isfinite(value + other) or runs_away(study, fqe):
         return None
     residual = fqe.residual(study.problem)
     bias = float(np.mean(study.log.weight * check.ratio * residual))
-    own = float(np.sqrt(2 * bias**2 + (value - other) ** 2 + (0.01 * study.problem.scale) ** 2))
+    least = max(0.01 * study.problem.scale, LEAST_ERROR * study.log.span)
+    own = float(np.sqrt(2 * bias**2 + (value - other) ** 2 + least**2))
     spread = replace(sampling_error(study, fqe, fqe.adjoint, residual), own=own, total=True)
-    return _Candidate(value, spread, fqe, coverage(study, logged_visits(study)))
+    return replace(model, value=value, spread=spread, fit=fqe)
 
 
 def _combined(study: Study, model: _Candidate, check: ModelCheck, fits: tuple[Fit, Fit] | None) -> Finding:
-    log, free = study.log, _from_fits(study, check, *fits) if fits else None
+    log, free = study.log, _from_fits(study, model, check, *fits) if fits else None
     evidence = {"model": model.value, "model_error": model.error, "held_out_bias": check.bias}
     best, chosen = model, "model"
-    why = "the learned model's members agree, and it passed its check on held-out rows, so nothing else was fitted."
+    why = "the learned model's error on held-out rows left little doubt, so nothing else was fitted."
+    if diagnostics.leaves_support(model.coverage):
+        why = "the policy leaves the log's support, where no other estimator could improve on the learned model."
     if fits:
         evidence |= {"fqe": value_of(study, fits[0]), "kiv": value_of(study, fits[1])}
         why = "the learned model left doubt, so fqe and kiv were fitted too; the model's held-out error was the least."
@@ -125,10 +149,8 @@ def _combined(study: Study, model: _Candidate, check: ModelCheck, fits: tuple[Fi
             why = "the learned model left doubt, so fqe and kiv were fitted too; fqe's measured error was the least."
         elif share > 0.1:
             nearer = free if share > 0.5 else model
-            best = replace(nearer, value=share * free.value + (1 - share) * model.value, coverage=model.coverage)
+            best = replace(nearer, value=share * free.value + (1 - share) * model.value)
             chosen, why = "model+fqe", "the learned model and fqe had errors of like size, and were weighted by them."
-        if best is free and model.error < 0.1 * study.problem.scale:
-            best = replace(best, coverage=model.coverage)
 
     finding = Finding(best.value, best.fit, best.spread, [], evidence, chosen, why)
     if free and abs(free.value - model.value) > max(1.5 * Z * np.hypot(free.error, model.error), 0.02 * log.span):

@@ -10,6 +10,7 @@ from ivope.ope.study import Finding, Study
 from ivope.ope.support import Coverage
 
 # Chances and shares of visits.
+MOST_NEVER = 0.001
 MOST_UNSEEN = 0.05
 MOST_UNLOGGED = 0.15
 MOST_NOVEL = 0.15
@@ -31,11 +32,19 @@ def with_flag(finding: Finding, flag: str, log: Log, widening: float = 0.0) -> F
     return replace(finding, flags=[*finding.flags, flag], uncertainty=spread)
 
 
+def _takes_unlogged_actions(coverage: Coverage) -> bool:
+    return coverage.never > MOST_NEVER or coverage.unlogged > (MOST_UNSEEN if coverage.exact else MOST_UNLOGGED)
+
+
+def leaves_support(coverage: Coverage) -> bool:
+    return _takes_unlogged_actions(coverage) or coverage.novel > MOST_NOVEL
+
+
 def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
     """Widens the interval for what the log does not show. A smooth fit may bridge small gaps; a table cannot."""
     measured = {"unlogged_action_chance": coverage.unlogged, "novel_share": coverage.novel}
     finding = replace(finding, diagnostics=finding.diagnostics | measured)
-    strays = coverage.never > 1e-3 or coverage.unlogged > (MOST_UNSEEN if coverage.exact else MOST_UNLOGGED)
+    strays = _takes_unlogged_actions(coverage)
     if finding.uncertainty:
         # A rollout that leaves the support once may stay wrong, so the share of visits understates the harm.
         novelty = 3 * coverage.novel if coverage.novel > MOST_NOVEL else 0.0

@@ -1,6 +1,7 @@
 """From a fitted Q-function to a finding: its value, its sampling error and its diagnostics."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ivope.iv.whitening import spread_rows
 from ivope.ope import diagnostics
 from ivope.ope.intervals import Uncertainty, start_influence
 from ivope.ope.log import Log
+from ivope.ope.sparse_cells import sparse_cell_error
 from ivope.ope.study import Finding, Study
 from ivope.ope.support import coverage, logged_visits, table_coverage
 
@@ -47,16 +49,8 @@ def table_finding(study: Study, fit: Fit | None = None, total: bool = False) -> 
     assert fit.adjoint is not None
     residual = fit.residual(study.problem)
     spread = sampling_error(study, fit, fit.adjoint, residual)
-    # A cell with few rows understates its own noise, so each gets one more row, as noisy as the log's usual one.
-    counts, seen = np.bincount(table.cells, minlength=table.size), table.mass > 0
-    noise = log.weight @ residual**2 / max(len(log) - seen.sum(), 1)
-    own = float(np.sqrt(noise * np.sum((table.visits[seen] / counts[seen]) ** 2)))
-    finding = Finding(
-        value_of(study, fit),
-        fit,
-        Uncertainty(spread.rows, spread.starts, own=own, total=total),
-        diagnostics={"effective_rows": diagnostics.effective_rows(fit.adjoint, log)},
-    )
+    own = sparse_cell_error(table, log, fit.apply((log.logged,)), residual)
+    finding = Finding(value_of(study, fit), fit, replace(spread, own=own, total=total))
     if not fit.converged:
         finding = diagnostics.with_flag(finding, diagnostics.NO_CONVERGENCE, log, 1.0)
     return diagnostics.with_coverage(finding, table_coverage(study), log)

@@ -10,15 +10,15 @@ from tests.problems import Chain, Regulator, always
 
 @pytest.fixture(scope="module")
 def confounded():
-    """y = |x| + 2 e, where e also moves x."""
+    """y = sin x + 2 e, where e also moves x."""
     rng = np.random.default_rng(0)
-    z, confounder = rng.uniform(-3, 3, 6000), rng.normal(0, 1, 6000)
+    z, confounder = rng.normal(0, 1, 6000), rng.normal(0, 0.6, 6000)
     x = z + confounder
 
     def term(values):
         return Term(Points(values[:, None]), np.ones((len(values), 1)))
 
-    return Problem((term(x),), term(z), np.abs(x) + 2 * confounder, np.ones(6000), term(np.array([2.0])))
+    return Problem((term(x),), term(z), np.sin(x) + 2 * confounder, np.ones(6000), term(np.array([2.0])))
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,9 @@ def confounded():
     ids=lambda estimator: estimator.name,
 )
 def test_own_loss_falls_and_the_structural_function_is_found(confounded, estimator):
-    fit, grid = estimator.fit(confounded), np.linspace(-2.5, 2.5, 50)
+    fit, grid = estimator.fit(confounded), np.linspace(-2, 2, 50)
     plain = np.polyval(np.polyfit(confounded.x[:, 0], confounded.y, 8), grid)
-    assert np.mean((fit(grid[:, None])[:, 0] - np.abs(grid)) ** 2) < 0.5 * np.mean((plain - np.abs(grid)) ** 2)
+    assert np.mean((fit(grid[:, None])[:, 0] - np.sin(grid)) ** 2) < 0.4 * np.mean((plain - np.sin(grid)) ** 2)
     # A network's last loss is its closing solve's; the steps before it must have done their part.
     trained = fit.losses[:-1] if len(fit.losses) > 2 else fit.losses
     assert trained[-1] < 0.7 * max(trained)
