@@ -11,13 +11,13 @@ def device_named(name: str | torch.device) -> torch.device:
     """`auto` is the GPU if there is one."""
     name = str(name)
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
         raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:N"])
     if kind == "cuda" and int(index or 0) >= (found := torch.cuda.device_count()):
         raise InputError(f"device {name!r} is not available: torch finds {found or 'no'} CUDA GPU; choose cpu or auto")
-    return torch.device(name)
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
 
 
 def checked_seed(seed: object) -> int:

@@ -14,7 +14,7 @@ from ivope.iv.two_stage import MAX_COLUMNS
 from ivope.iv.whitening import chunks
 
 NEIGHBOURS = 3
-ROWS_PER_COLUMN = 40
+ROWS_PER_COLUMN = 15
 COARSE_COLUMNS = 100
 
 

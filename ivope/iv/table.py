@@ -38,11 +38,12 @@ class States:
 
     @classmethod
     def of(cls, points: Points) -> "States | None":
-        """None unless a new row would almost surely repeat a point, or the points are a few whole numbers."""
+        """None unless a new row would almost surely repeat a point, or the points are whole numbers that are few or are ids."""
         values = points.values
         keys, counts = np.unique(fingerprints(values), return_counts=True)
         repeats = (counts == 1).sum() <= MAX_SINGLETON_SHARE * len(values)
-        return cls(keys) if repeats or (len(keys) <= 64 and (values == np.round(values)).all()) else None
+        labels = (len(keys) <= 64 or values.shape[1] == 1) and (values == np.round(values)).all()
+        return cls(keys) if repeats or labels else None
 
     def index(self, points: np.ndarray) -> np.ndarray:
         """Each point's number, or `len(keys)` for a point never seen."""

@@ -46,6 +46,7 @@ def check_model(study: Study, dynamics: Dynamics, visits: Visits) -> ModelCheck:
     log, generator = study.log, generator_for(study.seed, study.device)
     fit, ratio = _model_q(study, dynamics, visits, generator), _ratio(study, visits)
     folds = [np.flatnonzero(dynamics.fold == member) for member in range(MEMBERS)]
+    folds = [fold if len(fold) else np.arange(len(log)) for fold in folds]  # a log of a few rows
     count = min(ROWS_PER_MEMBER, 2**22 // log.obs.shape[1], *map(len, folds))
     rows = np.concatenate([fold[spread_rows(len(fold), count)] for fold in folds])
 

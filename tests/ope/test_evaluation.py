@@ -197,3 +197,26 @@ def test_the_first_format_opens(tmp_path):
         json.dumps({"format": 1, "gamma": 0.99, "estimates": [row | {"status": "ok", "flags": []}]})
     )
     assert "92.20 to 94.00" in str(ivope.Result.load(tmp_path / "r.json"))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_log_of_a_few_rows_is_unreliable_and_not_a_crash(rows):
+    obs = np.random.default_rng(0).normal(size=(rows + 1, 2))
+    data = ivope.Transitions(obs[:-1], np.arange(rows) % 2, np.ones(rows), obs[1:], np.arange(rows) == 2)
+    result = ivope.evaluate(data, always(0), gamma=0.5, estimator=["auto", "kiv", "pairwise", "2sls"])
+    assert {row.status for row in result.estimates} == {"unreliable"}
+
+
+def test_state_ids_are_never_read_as_amounts():
+    ids = np.random.default_rng(0).integers(500, size=601)
+    data = ivope.Transitions(ids[:-1], np.arange(600) % 2, ids[:-1] % 2, ids[1:], np.arange(600) % 10 == 9)
+    row = only(data, always(0))
+    assert (row.chosen, row.status) == ("tabular", "unreliable")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("blur", [0, 0.1])
+def test_cuda_reaches_dynamic_programming(name, blur):
+    row = only(Chain(blur).log(20_000), CHAIN.policy(0.9), gamma=0.9, estimator=quick(name), device="cuda")
+    assert row.value == pytest.approx(CHAIN.values(0.9)[0], rel=0.06)

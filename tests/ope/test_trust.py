@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ivope
+from ivope.bench.gym_cases import load_case
 from ivope.ope.result import Estimate, Result
 from tests.problems import EVERY, Chain, Regulator, always, bandit, only, quick
 
@@ -126,3 +127,10 @@ def test_ranking_puts_unreliable_rows_at_their_low_end():
         Estimate("sound", "e", 50, 5, 60),
     ]
     assert Result(0.99, rows).ranking == ["sound", "wide", "no interval", "failed"]
+
+
+def test_thinly_logged_cells_widen_the_interval():
+    # The careful policy leans on actions that this log took once or twice, and whose outcomes are random.
+    cases = [load_case("FrozenLake-v1", 20_000, seed, "poor") for seed in range(100, 110)]
+    rows = [only(case.data, case.policies["careful"]) for case in cases]
+    assert sum(row.low <= cases[0].truth["careful"] <= row.high for row in rows) >= 8
