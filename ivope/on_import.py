@@ -10,7 +10,7 @@ from typing import Any
 
 def after_import(name: str, action: Callable[[], object]) -> None:
     """Calls `action` now if `name` is loaded, and otherwise when it first is."""
-    if name in sys.modules:
+    if sys.modules.get(name):
         action()
         return
 

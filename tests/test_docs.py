@@ -1,7 +1,10 @@
+import dataclasses
 import re
 from pathlib import Path
 
 import pytest
+
+from ivope.ope.estimators import METHODS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -23,3 +26,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", sorted(set(METHODS) - {"auto", "agmm"}))
+def test_each_estimators_page_gives_its_defaults(name):
+    documented = {}
+    for settings, values in re.findall(
+        r"^\| (`.*?`) \| (.*?) \|", (ROOT / f"docs/estimators/{name}.md").read_text(), re.M
+    ):
+        documented |= zip(re.findall(r"\w+", settings), map(float, values.split(", ")), strict=True)
+    assert documented == dataclasses.asdict(METHODS[name]())

@@ -32,6 +32,7 @@ class DeepGMM(Estimator):
         critic_rate: for g.
         width: of the hidden layers.
         ridge1, ridge2: the penalties on g's and h's last layers in the closing solve, on standardised features.
+        novelty: the size of g's further features there, beside h's own.
     """
 
     name: ClassVar[str] = "deepgmm"

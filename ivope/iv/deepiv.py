@@ -24,13 +24,15 @@ from ivope.iv.whitening import chunks
 
 @dataclass(frozen=True, kw_only=True)
 class DeepIV(Estimator):
-    """Attributes:
-    draws: rows drawn from the log, each with two treatments drawn from the density.
-    steps: updates of h.
-    warm_share: the share of them that are temporal-difference steps on the draws, where the problem allows those.
-    batch, rate: for those steps. The rest use `product_batch` and `product_rate`.
-    width: of the hidden layers.
-    ridge: the penalty on the last layer in the closing solve, on standardised features.
+    """Temporal-difference steps on the draws, steps on the product loss, then its exact minimum over the last layer.
+
+    Attributes:
+        draws: rows drawn from the log, each with two treatments drawn from the density.
+        steps: updates of h.
+        warm_share: the share of them that are temporal-difference steps on the draws, where the problem allows those.
+        batch, rate: for those steps. The rest use `product_batch` and `product_rate`.
+        width: of the hidden layers.
+        ridge: the penalty on the last layer in the closing solve, on standardised features.
     """
 
     name: ClassVar[str] = "deepiv"

@@ -27,13 +27,16 @@ OUTPUT_RANK = 3
 
 @dataclass(frozen=True, kw_only=True)
 class DFIV(Estimator):
-    """Attributes:
-    steps: updates of the treatment network.
-    warm_share: the share of them that are temporal-difference steps, where the problem allows those.
-    batch, rate: for those steps. Two-stage steps use `stage_batch` and `stage_rate`.
-    stage1_updates: updates of the instrument network for each two-stage update of the treatment network.
-    width: of the hidden layers.
-    ridge1, ridge2: each stage's penalty in the closing solve, on standardised features.
+    """A warm start, two-stage steps on both networks, then both stages solved on all rows.
+
+    Attributes:
+        steps: updates of the treatment network.
+        warm_share: the share of them that are temporal-difference steps, where the problem allows those.
+        batch, rate: for those steps. Two-stage steps use `stage_batch` and `stage_rate`.
+        stage1_updates: updates of the instrument network for each two-stage update of the treatment network.
+        width: of the hidden layers.
+        ridge1, ridge2: each stage's penalty in the closing solve, on standardised features.
+        novelty: the size of the instrument network's further features there, beside the treatment network's own.
     """
 
     name: ClassVar[str] = "dfiv"

@@ -28,12 +28,14 @@ SETTLED = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Pairwise(Estimator):
-    """Attributes:
-    prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
-    epochs: full gradients, each the control variate for the next `steps_per_epoch` steps.
-    batch: rows on each side of a step's pairs.
-    rate: the step, over the loss's greatest curvature. It is cut whenever the loss jumps.
-    momentum_share: Nesterov's momentum.
+    """Steps with a control variate and momentum.
+
+    Attributes:
+        prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
+        epochs: full gradients, each the control variate for the next `steps_per_epoch` steps.
+        batch: rows on each side of a step's pairs.
+        rate: the step, over the loss's greatest curvature. It is cut whenever the loss jumps.
+        momentum_share: Nesterov's momentum.
     """
 
     name: ClassVar[str] = "pairwise"

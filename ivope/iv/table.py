@@ -38,7 +38,7 @@ class States:
 
     @classmethod
     def of(cls, points: Points) -> "States | None":
-        """None unless a new row would almost surely repeat a point, or the points are whole numbers that are few or are ids."""
+        """None unless a new row would almost surely repeat a point, or the points are ids or a few integer vectors."""
         values = points.values
         keys, counts = np.unique(fingerprints(values), return_counts=True)
         repeats = (counts == 1).sum() <= MAX_SINGLETON_SHARE * len(values)

@@ -19,9 +19,11 @@ from ivope.iv.two_stage import Moments, class_chunks, solve
 
 @dataclass(frozen=True, kw_only=True)
 class TwoSLS(Estimator):
-    """Attributes:
-    prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
-    ridge1, ridge2: each stage's penalty on standardised features, for one row. They fall in proportion to the rows.
+    """One pass over the rows, and one dense solve.
+
+    Attributes:
+        prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
+        ridge1, ridge2: each stage's penalty on standardised features, for one row. They fall in proportion to the rows.
     """
 
     name: ClassVar[str] = "2sls"

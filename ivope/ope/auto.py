@@ -20,12 +20,14 @@ from ivope.ope.fqe import FQE
 from ivope.ope.intervals import Uncertainty, Z, start_influence
 from ivope.ope.model import Model
 from ivope.ope.model_check import ModelCheck, check_model
+from ivope.ope.rollouts import Rollouts
 from ivope.ope.solving import fit_all, runs_away, sampling_error, table_finding, value_of
 from ivope.ope.study import Finding, Study
 from ivope.ope.support import Coverage, coverage, logged_visits
 
-# These three were set on tuning seeds, so that intervals hold about 95% of truths. See `_model_uncertainty`.
-MEMBER_SPREAD = 0.9
+# These four were set on tuning seeds, so that intervals hold about 95% of truths. See `_model_uncertainty`.
+MEMBER_SPREAD = 0.8
+MEMBER_CAP = 0.7
 LOCAL_SHARE = 0.7
 BIAS_SHARE = 0.6
 LEAST_ERROR = 1e-4  # of the rewards' range
@@ -46,8 +48,10 @@ class _Candidate:
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Settings):
-    """Attributes:
-    doubt: the model's standard error, over the scale of the values, beyond which model-free estimators are fitted.
+    """The default estimator.
+
+    Attributes:
+        doubt: the model's standard error, over the scale of the values, beyond which model-free estimators are fitted.
     """
 
     name: ClassVar[str] = "auto"
@@ -90,23 +94,25 @@ def _from_model(study: Study) -> tuple[_Candidate, ModelCheck]:
     check = check_model(study, method.dynamics(study), rollouts.visits)
     # The measured bias is corrected only as far as it is beyond doubt.
     correction = check.bias * max(1 - (3 * check.bias_error) ** 2 / max(check.bias**2, 1e-300), 0.0)
-    spread, covered = _model_uncertainty(study, rollouts.values, check), coverage(study, rollouts.visits)
+    low, high = study.log.likely_bounds
+    value = float(np.clip(rollouts.value + correction, min(low, rollouts.value), max(high, rollouts.value)))
+    spread, covered = _model_uncertainty(study, rollouts, check), coverage(study, rollouts.visits)
     if study.log.pixels.any() or study.log.obs.shape[1] > MAX_DIMENSIONS:
         # Wide observations are modelled only roughly, so strange states count against the model and not the policy.
         spread = replace(spread, own=float(np.hypot(spread.own, 0.1 * covered.novel * study.log.span)))
         covered = coverage(study, logged_visits(study))
-    return _Candidate(rollouts.value + correction, spread, check.fit, covered), check
+    return _Candidate(value, spread, check.fit, covered), check
 
 
-def _model_uncertainty(study: Study, values: np.ndarray, check: ModelCheck) -> Uncertainty:
+def _model_uncertainty(study: Study, rollouts: Rollouts, check: ModelCheck) -> Uncertainty:
     """The members' spread, the sampling error that they share, the measured bias and the start states."""
-    log = study.log
+    log, values = study.log, rollouts.values
     members = (values - values.mean()) / np.sqrt(len(values) - 1)
     # Sampling error lies between that of trusting only the rows where the policy goes, and that of pooling all rows.
     # The members' spread shows how far the model pools.
     local = float(np.linalg.norm(check.influence))
     pooled = local * np.sqrt(diagnostics.effective_rows(check.ratio, log) / len(log))
-    sampling = max(pooled, min(LOCAL_SHARE * local, float(np.linalg.norm(members))))
+    sampling = max(pooled, min(LOCAL_SHARE * local, MEMBER_CAP * float(np.linalg.norm(members))))
     bias = np.sqrt(max(check.bias**2 - (2 * check.bias_error) ** 2, 0.0))
     return Uncertainty(
         rows=check.influence * sampling / max(local, 1e-300),
@@ -120,7 +126,12 @@ def _model_uncertainty(study: Study, values: np.ndarray, check: ModelCheck) -> U
 def _from_fits(study: Study, model: _Candidate, check: ModelCheck, fqe: Fit, kiv: Fit) -> _Candidate | None:
     """FQE, its error judged by KIV's distance from it and by its residuals where the model's rollouts go."""
     value, other = value_of(study, fqe), value_of(study, kiv)
-    if fqe.adjoint is None or not np.isfinite(value + other) or runs_away(study, fqe):
+    if (
+        fqe.adjoint is None
+        or not np.isfinite(value + other)
+        or diagnostics.overshoots(value, study.log)
+        or runs_away(study, fqe)
+    ):
         return None
     residual = fqe.residual(study.problem)
     bias = float(np.mean(study.log.weight * check.ratio * residual))

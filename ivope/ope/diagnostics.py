@@ -19,6 +19,7 @@ OVERSHOOT = 0.01
 WIDEST = 0.25
 DISAGREEMENT = 0.1
 LEAST_ROWS = 30
+NOVEL_WIDENING = 1.3
 
 NO_CONVERGENCE = (
     "No convergence: the fit was still moving, or running out of bounds, when it stopped. "
@@ -47,13 +48,13 @@ def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
     strays = _takes_unlogged_actions(coverage)
     if finding.uncertainty:
         # A rollout that leaves the support once may stay wrong, so the share of visits understates the harm.
-        novelty = 3 * coverage.novel if coverage.novel > MOST_NOVEL else 0.0
+        novelty = NOVEL_WIDENING * coverage.novel if coverage.novel > MOST_NOVEL else 0.0
         spread = finding.uncertainty.widened(finding.value, log.likely_bounds, novelty)
         # The value is part known and part unknown, and the unknown part may lie anywhere in the range.
         width = float(np.ptp(log.bounds if coverage.never else log.likely_bounds))
         share = coverage.unlogged if coverage.exact or strays else coverage.never
         spread = spread.widened(finding.value, (finding.value - width, finding.value + width), share)
-        finding = replace(finding, uncertainty=spread)
+        finding = replace(finding, uncertainty=replace(spread, open_ended=coverage.never > 0))
     if strays:
         finding = with_flag(finding, _unlogged(coverage), log)
     if coverage.novel > MOST_NOVEL:
@@ -103,11 +104,16 @@ def disagreement(values: dict[str, float]) -> str:
     return f"Estimators disagree: {listed}. Log more episodes near this policy, and check that the state is Markov."
 
 
+def overshoots(value: float, log: Log) -> bool:
+    low, high = log.bounds
+    return max(low - value, value - high) > OVERSHOOT * (high - low) + 1e-9 * (high == low)
+
+
 def with_final_checks(finding: Finding, study: Study) -> Finding:
     """What applies to every estimator."""
     log = study.log
     low, high = log.bounds
-    if max(low - finding.value, finding.value - high) > OVERSHOOT * (high - low) + 1e-9 * (high == low):
+    if overshoots(finding.value, log):
         flag = (
             f"Out of bounds: the fit gave {finding.value:.4g}, but the rewards allow only {low:.4g} to {high:.4g}. "
             "It diverged; use the auto estimator, or log more episodes near this policy."

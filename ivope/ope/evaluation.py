@@ -142,7 +142,8 @@ def _estimate(policy: str, estimator: str, finding: Finding, seconds: float, log
         flags = finding.flags or [f"{estimator} diverged and gave no number. Try another estimator."]
         return Estimate(policy, estimator, None, seconds=seconds, status="failed", flags=flags)
     value, spread = float(np.clip(finding.value, *log.bounds)), finding.uncertainty
-    low, high = _ends(spread, value, *log.bounds)
+    least, most = log.bounds if spread and spread.open_ended else log.likely_bounds
+    low, high = _ends(spread, value, min(least, value), max(most, value))
     return Estimate(
         policy,
         estimator,

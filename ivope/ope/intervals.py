@@ -23,6 +23,7 @@ class Uncertainty:
         own: the standard deviation of error that is not shared.
         down, up: how much further the truth may lie, where the log says nothing.
         total: whether approximation error is allowed for.
+        open_ended: whether an action that the log never holds may carry the value past the log's likely bounds.
     """
 
     rows: np.ndarray
@@ -32,6 +33,7 @@ class Uncertainty:
     down: float = 0.0
     up: float = 0.0
     total: bool = False
+    open_ended: bool = False
 
     @property
     def shared(self) -> tuple[np.ndarray, ...]:

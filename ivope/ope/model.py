@@ -18,9 +18,11 @@ MOST_SPREAD = 0.15
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Settings):
-    """Attributes:
-    steps: the most training steps for the model. Short logs get fewer.
-    episodes: the most rollouts for each policy. Short logs and wide observations get fewer.
+    """The median over an ensemble of learned models.
+
+    Attributes:
+        steps: the most training steps for the model. Short logs get fewer.
+        episodes: the most rollouts for each policy. Short logs and wide observations get fewer.
     """
 
     name: ClassVar[str] = "model"
@@ -32,7 +34,7 @@ class Model(Settings):
         return Dynamics.of(study.log, study.seed, study.device, self.steps)
 
     def rollouts(self, study: Study) -> Rollouts:
-        episodes = min(self.episodes, max(2400, len(study.log) // 6))
+        episodes = min(self.episodes, max(3600, len(study.log) // 3))
         return study.derived(
             self, lambda: roll_out(study.log, self.dynamics(study), study.policy, episodes, study.seed)
         )

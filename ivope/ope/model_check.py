@@ -28,11 +28,13 @@ EXPLORATION = 0.15
 
 @dataclass(frozen=True, eq=False)
 class ModelCheck:
-    """Attributes:
-    bias, bias_error: the truth less the model's value, as these rows measure it, and its standard error.
-    influence: each row's influence on any estimate that trusts the rows where the policy goes.
-    ratio: the policy's discounted visits over the log's, for each row.
-    fit: the approximate Q.
+    """The evidence from held-out rows.
+
+    Attributes:
+        bias, bias_error: the truth less the model's value, as these rows measure it, and its standard error.
+        influence: each row's influence on any estimate that trusts the rows where the policy goes.
+        ratio: the policy's discounted visits over the log's, for each row.
+        fit: the approximate Q.
     """
 
     bias: float

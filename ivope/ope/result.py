@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,13 +38,13 @@ class Estimate:
     diagnostics: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def rank_key(self) -> tuple[int, float]:
+    def rank_key(self) -> tuple[int, float, float]:
         """Best first. An unreliable row counts for its `low`, and comes last if it has none."""
         if self.value is None:
-            return 2, 0.0
+            return 2, 0.0, 0.0
         if self.status == "ok":
-            return 0, -self.value
-        return (1, -self.value) if self.low is None else (0, -self.low)
+            return 0, -self.value, -math.inf
+        return (1, -self.value, 0.0) if self.low is None else (0, -self.low, -self.value)
 
 
 @dataclass(frozen=True)

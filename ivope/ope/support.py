@@ -33,13 +33,15 @@ NOVEL_SURPRISE = 3.0
 
 @dataclass(frozen=True)
 class Coverage:
-    """Attributes:
-    unlogged: bounds the discounted chance that the policy ever takes a discrete action which the log does not
-        hold in such a state.
-    never: the part of that which is due to actions that the log holds nowhere.
-    actions: the actions concerned, the most taken first.
-    novel: the share of the policy's visits to states, or continuous actions, unlike any in the log.
-    exact: whether the problem is finite, so that these are counted and not estimated.
+    """What of a policy's behaviour the log does not show.
+
+    Attributes:
+        unlogged: bounds the discounted chance that the policy ever takes a discrete action which the log does not
+            hold in such a state.
+        never: the part of that which is due to actions that the log holds nowhere.
+        actions: the actions concerned, the most taken first.
+        novel: the share of the policy's visits to states, or continuous actions, unlike any in the log.
+        exact: whether the problem is finite, so that these are counted and not estimated.
     """
 
     unlogged: float = 0.0

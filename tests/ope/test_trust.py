@@ -56,7 +56,7 @@ def test_an_action_that_the_log_holds_only_elsewhere(name):
     data = bandit(obs[:, 0] > 0, obs[:, 1] > 0, obs)
     same, opposite = ivope.evaluate(data, [lambda o: o[:, 0] > 0, lambda o: o[:, 0] < 0], estimator=name).estimates
     assert (same.status, opposite.status) == ("ok", "unreliable")
-    assert opposite.low == 0 and opposite.high >= 1 and any("in such states" in flag for flag in opposite.flags)
+    assert opposite.low == 0 and opposite.high == 1 and any("in such states" in flag for flag in opposite.flags)
 
 
 @pytest.mark.parametrize("name", ["kiv", "auto"])
