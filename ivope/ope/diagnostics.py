@@ -14,10 +14,12 @@ MOST_NEVER = 0.001
 MOST_UNSEEN = 0.05
 MOST_UNLOGGED = 0.15
 MOST_NOVEL = 0.15
+MOST_REMOTE = 0.02
 # Shares of the range that the rewards allow.
 OVERSHOOT = 0.01
 WIDEST = 0.25
 DISAGREEMENT = 0.1
+
 LEAST_ROWS = 30
 NOVEL_WIDENING = 1.3
 
@@ -37,18 +39,26 @@ def _takes_unlogged_actions(coverage: Coverage) -> bool:
     return coverage.never > MOST_NEVER or coverage.unlogged > (MOST_UNSEEN if coverage.exact else MOST_UNLOGGED)
 
 
+def _visits_new_states(coverage: Coverage) -> bool:
+    return coverage.novel > MOST_NOVEL or coverage.remote > MOST_REMOTE
+
+
 def leaves_support(coverage: Coverage) -> bool:
-    return _takes_unlogged_actions(coverage) or coverage.novel > MOST_NOVEL
+    return _takes_unlogged_actions(coverage) or _visits_new_states(coverage)
 
 
 def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
     """Widens the interval for what the log does not show. A smooth fit may bridge small gaps; a table cannot."""
-    measured = {"unlogged_action_chance": coverage.unlogged, "novel_share": coverage.novel}
+    measured = {
+        "unlogged_action_chance": coverage.unlogged,
+        "novel_share": coverage.novel,
+        "remote_share": coverage.remote,
+    }
     finding = replace(finding, diagnostics=finding.diagnostics | measured)
     strays = _takes_unlogged_actions(coverage)
     if finding.uncertainty:
         # A rollout that leaves the support once may stay wrong, so the share of visits understates the harm.
-        novelty = NOVEL_WIDENING * coverage.novel if coverage.novel > MOST_NOVEL else 0.0
+        novelty = NOVEL_WIDENING * (coverage.novel if _visits_new_states(coverage) else coverage.remote)
         spread = finding.uncertainty.widened(finding.value, log.likely_bounds, novelty)
         # The value is part known and part unknown, and the unknown part may lie anywhere in the range.
         width = float(np.ptp(log.bounds if coverage.never else log.likely_bounds))
@@ -57,7 +67,7 @@ def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
         finding = replace(finding, uncertainty=replace(spread, open_ended=coverage.never > 0))
     if strays:
         finding = with_flag(finding, _unlogged(coverage), log)
-    if coverage.novel > MOST_NOVEL:
+    if _visits_new_states(coverage):
         what = "states" if log.n_actions else "states or actions"
         flag = (
             f"The policy leaves the log's support: {coverage.novel:.0%} of its visits are to {what} unlike any in the "

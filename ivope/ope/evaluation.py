@@ -74,7 +74,7 @@ def run(
         for index, study in enumerate(studies):
             policy = study.policy.name
             findings = _compared({name: outcome[index][0] for name, outcome in outcomes.items()}, methods, log)
-            leading[policy] = next(iter(findings.values()))
+            leading[policy] = dataclasses.replace(next(iter(findings.values())), fit=None)
             for name, finding in findings.items():
                 estimates.append(_estimate(policy, name, finding, outcomes[name][index][1], log))
                 if finding.fit:

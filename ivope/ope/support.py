@@ -27,6 +27,8 @@ STEPS = 300
 NEIGHBOURS = 30
 # A state is novel when it is this many times further from the log than all but 1% of the log's own states.
 NOVEL_DISTANCE = 1.5
+# And it is remote at this many times that.
+REMOTE_DISTANCE = 3.0
 # A continuous action is novel when it is this many nats less likely than all but 0.5% of the log's own actions.
 NOVEL_SURPRISE = 3.0
 
@@ -41,6 +43,7 @@ class Coverage:
         never: the part of that which is due to actions that the log holds nowhere.
         actions: the actions concerned, the most taken first.
         novel: the share of the policy's visits to states, or continuous actions, unlike any in the log.
+        remote: the part of that share which is far beyond them.
         exact: whether the problem is finite, so that these are counted and not estimated.
     """
 
@@ -48,14 +51,15 @@ class Coverage:
     never: float = 0.0
     actions: tuple[int, ...] = ()
     novel: float = 0.0
+    remote: float = 0.0
     exact: bool = False
 
     @classmethod
-    def of(cls, counts: np.ndarray, log: Log, novel: float = 0.0) -> "Coverage":
+    def of(cls, counts: np.ndarray, log: Log) -> "Coverage":
         """From each action's discounted count of unlogged uses."""
         never = np.bincount(log.action, minlength=len(counts)) == 0
         named = [int(action) for action in np.argsort(-counts) if counts[action] > 0.1 * counts.max()]
-        return cls(min(float(counts.sum()), 1.0), min(float(counts[never].sum()), 1.0), tuple(named), novel)
+        return cls(min(float(counts.sum()), 1.0), min(float(counts[never].sum()), 1.0), tuple(named))
 
 
 def table_coverage(study: Study) -> Coverage:
@@ -84,11 +88,13 @@ def coverage(study: Study, visits: Visits) -> Coverage:
     support = log.derived((Support, study.device), lambda: Support(log, Encoder.of(log, study.device)))
     states = floats(support.encode.states(visits.obs), study.device)
     choice = log.ask(study.policy, visits.obs, np.random.default_rng(study.seed))
-    novel = support.novel_states(states)
+    novelty = support.novelty(states)
+    novel, remote = novelty > 1, float(np.average(novelty > REMOTE_DISTANCE, weights=visits.weight))
     if log.n_actions is None:
-        return Coverage(novel=float(np.average(novel | support.novel_actions(states, choice), weights=visits.weight)))
-    counts = visits.weight @ (choice * support.unlogged_actions(states, choice > 0))
-    return Coverage.of(counts, log, float(np.average(novel, weights=visits.weight)))
+        novel, actions = novel | support.novel_actions(states, choice), Coverage()
+    else:
+        actions = Coverage.of(visits.weight @ (choice * support.unlogged_actions(states, choice > 0)), log)
+    return replace(actions, novel=float(np.average(novel, weights=visits.weight)), remote=remote)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,10 +121,11 @@ class Support:
             distances.append(squares.masked_fill_(torch.from_numpy(related).to(states.device), 1e30).amin(1))
         return states, max(NOVEL_DISTANCE**2 * float(torch.cat(distances).quantile(0.99)), 0.01)
 
-    def novel_states(self, states: Tensor) -> np.ndarray:
+    def novelty(self, states: Tensor) -> np.ndarray:
+        """Each state's distance from the log, over the distance at which it would be novel."""
         reference, limit = self._reference
         nearest = [squared_distances(states[part], reference).amin(1) for part in chunks(len(states), len(reference))]
-        return (torch.cat(nearest) > limit).cpu().numpy()
+        return (torch.cat(nearest) / limit).sqrt().cpu().numpy()
 
     def _rows(self, targets: np.ndarray, generator: torch.Generator) -> Rows:
         rows = spread_rows(len(self.log), TRAINING_ROWS)

@@ -134,3 +134,17 @@ def test_thinly_logged_cells_widen_the_interval():
     cases = [load_case("FrozenLake-v1", 20_000, seed, "poor") for seed in range(100, 110)]
     rows = [only(case.data, case.policies["careful"]) for case in cases]
     assert sum(row.low <= cases[0].truth["careful"] <= row.high for row in rows) >= 8
+
+
+def test_a_policy_that_leaves_the_log_only_late_is_still_covered():
+    # Past x = 1 the episode ends, which this log never shows. The policy drifts there after 24 steps.
+    rng, x, rows = np.random.default_rng(0), np.zeros(300), []
+    for step in range(20):
+        action = np.where(rng.random(300) < 0.1, x < 0, rng.random(300) < np.clip(0.5 - x * 0.6, 0, 1))
+        following = x + np.where(action, 0.042, -0.042) + rng.normal(0, 0.003, 300)
+        rows.append((x, action, np.ones(300), following, np.zeros(300), np.full(300, step == 19), np.arange(300)))
+        x = following
+    data = ivope.Transitions(*map(np.concatenate, zip(*rows, strict=True)))
+    assert np.abs(data.next_obs).max() < 1
+    row = only(data, always(1), gamma=0.84)
+    assert row.low <= (1 - 0.84**24) / 0.16 <= row.high
