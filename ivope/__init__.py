@@ -18,6 +18,7 @@ _HOMES = {
     "load": "io.logs",
     "load_policy": "io.policies",
     "RecordTransitions": "io.recorder",
+    "EvaluateOnLog": "callback",
     "Transitions": "ope.transitions",
     "Result": "ope.result",
     "Auto": "ope.auto",

@@ -15,6 +15,8 @@ COMMANDS = {
     "collect": "record a log from a benchmark task or a Gymnasium environment",
     "train": "train a benchmark task's DQN policy",
     "benchmark": "measure accuracy and calibration against true values",
+    "report": "turn saved results into one HTML page or a W&B report",
+    "regress": "fit a causal regression with instruments to a table",
 }
 
 

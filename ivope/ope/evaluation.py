@@ -158,6 +158,7 @@ def _estimate(policy: str, estimator: str, finding: Finding, seconds: float, log
         chosen=finding.chosen,
         why=finding.why,
         diagnostics=finding.diagnostics,
+        curve=[loss for loss in finding.fit.losses if math.isfinite(loss)] if finding.fit else [],
     )
 
 

@@ -36,6 +36,7 @@ class Estimate:
     chosen: str | None = None
     why: str | None = None
     diagnostics: dict[str, Any] = field(default_factory=dict)
+    curve: list[float] = field(default_factory=list)
 
     @property
     def rank_key(self) -> tuple[int, float, float]:
