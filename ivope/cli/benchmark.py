@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         with atomic_path(args.out) as scratch:
             scratch.write_text(json.dumps(rows), encoding="utf-8")
     frame = scores.frame_of(rows)
-    print("\n\n".join(scores.TABLES[args.suite](frame)))
+    print("\n\n".join(table.markdown() for table in scores.TABLES[args.suite](frame)))
     if args.plot:
         plots.save_calibration(frame, args.plot)
     return 0

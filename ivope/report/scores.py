@@ -1,17 +1,52 @@
-"""Benchmark rows as Markdown tables. Errors are of the unclipped value."""
+"""Benchmark rows as titled tables. Errors are of the unclipped value."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.stats
 
 LOG = ["task", "regime", "rows", "noise", "seed"]
+THREE_NOISES = (0.0, 0.3, 0.5)
+
+
+class Table(NamedTuple):
+    """A title and its figures. The index holds the row labels. With an empty frame, the title is a plain sentence."""
+
+    title: str
+    frame: pd.DataFrame
+
+    def text(self) -> list[list[str]]:
+        """The header and then each row, with the figures rounded for display."""
+        flat = self.frame.reset_index()
+        return [list(map(str, flat.columns)), *(list(map(_text, row)) for row in flat.itertuples(index=False))]
+
+    def markdown(self) -> str:
+        if self.frame.empty:
+            return f"{self.title}."
+        header, *body = self.text()
+        lines = [header, ["---"] * len(header), *body]
+        return f"{self.title}:\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return "" if np.isnan(value) else f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return str(value)
+
+
+def tables_of(rows: Sequence[dict[str, Any]], suite: str) -> list[Table]:
+    """The tables of one suite, from those of a result's rows that belong to it."""
+    own = [row for row in rows if suite in row["suites"]]
+    return TABLES[suite](frame_of(own)) if own else []
 
 
 def frame_of(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
+    """Rows that estimate a policy's value gain the columns `error`, `miss`, `holds` and `ok`."""
     frame = pd.DataFrame(rows)
+    if "policy" not in frame:
+        return frame
     numeric = ["noise", "raw_value", "low", "high", "tabular", "log_return"]
     frame[numeric] = frame[numeric].astype(float)
     frame["noise"] = frame.noise.fillna(0)
@@ -24,23 +59,8 @@ def frame_of(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
     )
 
 
-def markdown(title: str, table: pd.DataFrame) -> str:
-    def cell(value: Any) -> str:
-        if isinstance(value, float):
-            return "" if np.isnan(value) else f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
-        return str(value)
-
-    table = table.reset_index()
-    lines = [
-        list(map(str, table.columns)),
-        ["---"] * table.shape[1],
-        *(map(cell, row) for row in table.itertuples(index=False)),
-    ]
-    return f"{title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def _with_baselines(frame: pd.DataFrame) -> pd.DataFrame:
-    once = frame[frame.estimator == frame.estimator.iloc[0]]
+    once = frame.drop_duplicates([*LOG, "policy"])
     baselines = {"(tabular)": "tabular", "(log's return)": "log_return", "(bound)": "bound"}
     extra = [
         once.assign(estimator=name, error=(once[column] - once.truth).abs(), ok=True, seconds=np.nan).dropna(
@@ -51,16 +71,45 @@ def _with_baselines(frame: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([frame, *extra])
 
 
-def near_tables(frame: pd.DataFrame) -> list[str]:
+def _for_each_size(tables: Callable[[pd.DataFrame], list[Table]]) -> Callable[[pd.DataFrame], list[Table]]:
+    """Errors on logs of different lengths are not to be averaged."""
+
+    def split(frame: pd.DataFrame) -> list[Table]:
+        if frame.rows.nunique() == 1:
+            return tables(frame)
+        sizes = frame.groupby("rows")
+        return [Table(f"{title}, on {size:,} rows", table) for size, rows in sizes for title, table in tables(rows)]
+
+    return split
+
+
+def grid_tables(frame: pd.DataFrame) -> list[Table]:
+    setting = ["task", "regime", "rows", "noise"]
+    frame = _with_baselines(frame)
+    errors = frame.groupby([*setting, "estimator", "seed"]).error.mean().groupby([*setting, "estimator"]).median()
+    table = errors.unstack()[frame.estimator.unique()]
+    return [Table("Absolute error, averaged over policies, then the median over seeds", table)]
+
+
+@_for_each_size
+def near_tables(frame: pd.DataFrame) -> list[Table]:
+    several = set(frame.noise) > set(THREE_NOISES)
+    return [_near_table(rows) for rows in (frame, *[frame[frame.noise.isin(THREE_NOISES)]] * several)]
+
+
+def _near_table(frame: pd.DataFrame) -> Table:
     frame = _with_baselines(frame)
     frame["column"] = frame.task + np.where(frame.policy == "dqn", "", ", " + frame.policy)
     medians = frame.groupby(["estimator", "column", "noise"], sort=False).error.median()
-    table = medians.groupby(["estimator", "column"], sort=False).mean().unstack(sort=False)
+    table = medians.groupby(["estimator", "column"]).mean().unstack()
+    table = table.loc[frame.estimator.unique(), frame.column.unique()].rename_axis(index="estimator")
     table["rows ok"] = frame[frame.seconds.notna()].groupby("estimator").ok.agg(lambda ok: f"{ok.sum()} of {len(ok)}")
-    return [markdown("Median absolute error over seeds, averaged over noises:", table.fillna({"rows ok": ""}))]
+    noises = ", ".join(f"{noise:g}" for noise in sorted(set(frame.noise)))
+    return Table(f"Median absolute error over seeds, averaged over noises {noises}", table.fillna({"rows ok": ""}))
 
 
-def replay_tables(frame: pd.DataFrame) -> list[str]:
+@_for_each_size
+def replay_tables(frame: pd.DataFrame) -> list[Table]:
     def summary(rows: pd.DataFrame) -> str:
         flagged = int((~rows.ok).sum())
         return f"{rows.error.mean():.3g}" + f" ({flagged})" * bool(flagged)
@@ -69,17 +118,19 @@ def replay_tables(frame: pd.DataFrame) -> list[str]:
         _with_baselines(frame).groupby(["estimator", "task"], sort=False).apply(summary).unstack(sort=False).fillna("")
     )
     table["worst ok error"] = frame[frame.ok].groupby("estimator").error.max()
-    return [markdown("Mean absolute error over the checkpoints (and how many were not ok):", table)]
+    return [Table("Mean absolute error over the checkpoints (and how many were not ok)", table)]
 
 
-def gym_tables(frame: pd.DataFrame) -> list[str]:
+@_for_each_size
+def gym_tables(frame: pd.DataFrame) -> list[Table]:
     def summary(rows: pd.DataFrame) -> str:
-        allowed = np.maximum(0.02 * np.ptp(rows.truth), 0.01 * rows.truth.abs())
-        ordered = list(rows.raw_value.rank()) == list(rows.truth.rank())
+        logs = rows.groupby(LOG)
+        allowed = np.maximum(0.02 * logs.truth.transform(np.ptp), 0.01 * rows.truth.abs())
+        ordered = list(logs.raw_value.rank()) == list(logs.truth.rank())
         return f"{rows.error.mean():.3g} / {(rows.error / allowed).max():.2g}" + " (misordered)" * (not ordered)
 
     table = frame.groupby(["estimator", "task"], sort=False).apply(summary).unstack(sort=False)
-    return [markdown("Mean absolute error / worst error over the allowance:", table)]
+    return [Table("Mean absolute error / worst error over the allowance", table)]
 
 
 def _share(flags: pd.Series) -> str:
@@ -92,7 +143,7 @@ def width_ratio(rows: pd.DataFrame) -> float:
     return float((rows.high - rows.low).median() / np.sqrt((rows.miss**2).mean())) if len(rows) else np.nan
 
 
-def calibration_tables(frame: pd.DataFrame) -> list[str]:
+def calibration_tables(frame: pd.DataFrame) -> list[Table]:
     def summary(rows: pd.DataFrame) -> pd.Series:
         ratios = {
             f"width / error, {size}": width_ratio(rows[rows.rows.between(*limits)])
@@ -104,10 +155,12 @@ def calibration_tables(frame: pd.DataFrame) -> list[str]:
     table = frame.groupby("task", sort=False).apply(summary)
     table.loc["all"] = summary(frame).iloc[:4]
     large = frame[frame.regime.isin(["near", "replay"]) & (frame.rows >= 20_000)]
+    share = f"Of the {len(large)} near and replay cases with 20,000 rows or more, {_share(large.ok)} are ok"
+    selection = Table("Selection among five candidates, and intervals for their differences", _selection(frame))
     return [
-        markdown("95% intervals:", table),
-        f"Of the {len(large)} near and replay cases with 20,000 rows or more, {_share(large.ok)} are ok.",
-        markdown("Selection among five candidates, and intervals for their differences:", _selection(frame)),
+        Table("95% intervals", table),
+        *[Table(share, pd.DataFrame())] * (not large.empty),
+        *[selection] * (not selection.frame.empty),
     ]
 
 
@@ -148,7 +201,9 @@ def _selection(frame: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-TABLES: dict[str, Callable[[pd.DataFrame], list[str]]] = {
+TABLES: dict[str, Callable[[pd.DataFrame], list[Table]]] = {
+    "grid": grid_tables,
+    "quick": near_tables,
     "near": near_tables,
     "replay": replay_tables,
     "gym": gym_tables,
