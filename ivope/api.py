@@ -1,23 +1,33 @@
 """The public functions: readers and estimators, composed."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
 from ivope.errors import InputError
+from ivope.executors import checked_executor
 from ivope.io.logs import load
 from ivope.io.policies import named_policies
 from ivope.iv.devices import checked_seed, device_named
 from ivope.iv.problem import Problem
 from ivope.ope.bellman import bellman_problem
 from ivope.ope.estimators import methods_named
-from ivope.ope.evaluation import isolated, run
+from ivope.ope.evaluation import run
 from ivope.ope.log import Log, checked_gamma
 from ivope.ope.policies import Policy
 from ivope.ope.result import Result
+from ivope.ope.running import isolated
 
 
 def evaluate(
-    data: Any, policies: Any, *, gamma: float = 0.99, estimator: Any = "auto", seed: int = 0, device: str = "auto"
+    data: Any,
+    policies: Any,
+    *,
+    gamma: float = 0.99,
+    estimator: Any = "auto",
+    seed: int = 0,
+    device: str = "auto",
+    executor: Executor | None = None,
 ) -> Result:
     """Estimates each policy's expected discounted return from the log's start states, with no time limit.
 
@@ -29,7 +39,9 @@ def evaluate(
         estimator: a name, a configured estimator such as `ivope.DFIV(steps=4000)`, or a list of them.
         seed: the same inputs and seed give the same result on one machine.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        executor: any `concurrent.futures` executor, to run estimators and batches of policies side by side.
     """
+    executor = checked_executor(executor)
     methods, seed, gamma, place = (
         methods_named(estimator),
         checked_seed(seed),
@@ -37,14 +49,22 @@ def evaluate(
         device_named(device),
     )
     with isolated(seed):
-        return run(load(data), _named(policies), methods, gamma, seed, place)
+        return run(load(data), _named(policies), methods, gamma, seed, place, executor)
 
 
 def select(
-    data: Any, policies: Any, *, gamma: float = 0.99, estimator: Any = "auto", seed: int = 0, device: str = "auto"
+    data: Any,
+    policies: Any,
+    *,
+    gamma: float = 0.99,
+    estimator: Any = "auto",
+    seed: int = 0,
+    device: str = "auto",
+    executor: Executor | None = None,
 ) -> Result:
     """`evaluate`, ranked. The result names its `winner`, those `tied` with it, and whether it `beats_log`."""
-    return replace(evaluate(data, policies, gamma=gamma, estimator=estimator, seed=seed, device=device), selected=True)
+    result = evaluate(data, policies, gamma=gamma, estimator=estimator, seed=seed, device=device, executor=executor)
+    return replace(result, selected=True)
 
 
 def to_iv(data: Any, policy: Any, gamma: float = 0.99, *, seed: int = 0) -> Problem:

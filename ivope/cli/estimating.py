@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from ivope.cli import executor_options, wandb_options
 from ivope.files import check_writable
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     add("--device", default="auto", help="auto, cpu or cuda[:N] (default: auto)")
     add("--json", action="store_true", help="print the result document instead of a table")
     add("--out", metavar="FILE", help="also save the result document")
+    executor_options.add_arguments(parser)
+    wandb_options.add_arguments(parser)
 
 
 def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, Any]:
@@ -40,10 +43,11 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
 
 
 def deliver(result: "Result", args: argparse.Namespace, text: str | None = None) -> int:
-    """Saves the result, prints `text` or else the result, and returns the exit status."""
+    """Saves the result, prints `text` or else the result, publishes it if asked, and returns the exit status."""
     try:
         if args.out:
             result.save(args.out)
     finally:
         print(text if text is not None else result.to_json() if args.json else result)
+    wandb_options.publish(args, result.to_dict())
     return int(all(row.value is None for row in result.estimates))

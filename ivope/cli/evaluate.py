@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ivope import progress
-from ivope.cli import estimating, log_options, policy_options
+from ivope.cli import estimating, executor_options, log_options, policy_options
 from ivope.errors import InputError
 
 if TYPE_CHECKING:
@@ -47,7 +47,9 @@ def _on_log(args: argparse.Namespace) -> "Result":
     settings = estimating.checked_settings(args, ["auto"])
     from ivope.api import evaluate
 
-    return evaluate(log_options.load(args.data, args), policy_options.load(args.policy, args), **settings)
+    with executor_options.opened(args) as executor:
+        data, policies = log_options.load(args.data, args), policy_options.load(args.policy, args)
+        return evaluate(data, policies, executor=executor, **settings)
 
 
 def _on_task(args: argparse.Namespace) -> "Result":
@@ -62,4 +64,5 @@ def _on_task(args: argparse.Namespace) -> "Result":
     from ivope.bench.scoring import FIVE, evaluate_cases
 
     settings = estimating.checked_settings(args, FIVE)
-    return evaluate_cases(load_cases(args.env, noise, regime, rows, args.seed), **settings)
+    with executor_options.opened(args) as executor:
+        return evaluate_cases(load_cases(args.env, noise, regime, rows, args.seed), executor=executor, **settings)

@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 from ivope import progress
-from ivope.cli import estimating, log_options, policy_options
+from ivope.cli import estimating, executor_options, log_options, policy_options
 from ivope.errors import InputError
 
 
@@ -24,8 +24,9 @@ def run(args: argparse.Namespace) -> int:
     settings = estimating.checked_settings(args, ["auto"])
     from ivope.api import select
 
-    with contextlib.redirect_stdout(sys.stderr), progress.showing():
-        result = select(log_options.load(args.data, args), policy_options.load(args.policies, args), **settings)
+    with contextlib.redirect_stdout(sys.stderr), executor_options.opened(args) as executor, progress.showing():
+        data, policies = log_options.load(args.data, args), policy_options.load(args.policies, args)
+        result = select(data, policies, executor=executor, **settings)
     if not args.winner:
         return estimating.deliver(result, args) or int(result.winner is None)
     print(result, file=sys.stderr)

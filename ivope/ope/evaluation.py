@@ -1,60 +1,27 @@
-"""Runs each estimator on each policy, and gathers the result."""
+"""Gathers what the estimators found into a result."""
 
 import dataclasses
 import itertools
 import math
-import random
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from concurrent.futures import Executor
 from importlib import metadata
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 import torch
 
-from ivope import progress
-from ivope.errors import InputError
 from ivope.ope import diagnostics
-from ivope.ope.estimators import Method, find
+from ivope.ope.estimators import Method
 from ivope.ope.intervals import Uncertainty, Z, student
 from ivope.ope.log import Log
 from ivope.ope.policies import Policy
 from ivope.ope.q_function import QFunction
 from ivope.ope.result import Difference, Estimate, Result
 from ivope.ope.returns import LogReturn, log_return
-from ivope.ope.study import Finding, Study
+from ivope.ope.running import Outcomes, outcomes_of
+from ivope.ope.study import Finding
 from ivope.ope.transitions import Transitions
-
-# Policies are fitted together, as many as keep their working arrays near this many numbers.
-MOST_TOGETHER = 8
-NUMBERS_TOGETHER = 5 * 10**7
-# The networks are small, and more threads only add waiting.
-MOST_THREADS = 8
-
-Outcome = tuple[Finding, float]  # with its seconds
-
-
-@contextmanager
-def isolated(seed: int) -> Iterator[None]:
-    """Seeds the global generators, which a user's policy may draw from, then restores them and the threads."""
-    python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()  # noqa: NPY002
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    # NumPy's idle threads would spin against torch's.
-    numpy_pools = threadpoolctl.ThreadpoolController().select(internal_api="openblas")
-    try:
-        with torch.random.fork_rng(gpus), numpy_pools.limit(limits=1), torch.inference_mode(False), torch.enable_grad():
-            random.seed(seed)
-            np.random.seed(seed)  # noqa: NPY002
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-                generator.manual_seed(seed)
-            torch.set_num_threads(min(threads, MOST_THREADS))
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
-        torch.set_num_threads(threads)
 
 
 def run(
@@ -64,25 +31,45 @@ def run(
     gamma: float,
     seed: int,
     device: torch.device,
+    executor: Executor | None = None,
 ) -> Result:
     log = Log.of(data, policies, gamma)
-    together = int(np.clip(NUMBERS_TOGETHER // (len(log) * (log.n_actions or log.obs.shape[1])), 1, MOST_TOGETHER))
-    estimates, leading, q_functions = [], {}, {}
-    for start in range(0, len(policies), together):
-        studies = [Study(log, policy, seed, device) for policy in policies[start : start + together]]
-        outcomes = {name: _timed(name, method, studies) for name, method in methods.items()}
-        for index, study in enumerate(studies):
-            policy = study.policy.name
-            findings = _compared({name: outcome[index][0] for name, outcome in outcomes.items()}, methods, log)
-            leading[policy] = dataclasses.replace(next(iter(findings.values())), fit=None)
-            for name, finding in findings.items():
-                estimates.append(_estimate(policy, name, finding, outcomes[name][index][1], log))
-                if finding.fit:
-                    q_functions[policy, name] = QFunction(
-                        finding.fit.function, log.layout, log.n_actions, log.action.shape[1:]
-                    )
+    outcomes = outcomes_of(log, policies, methods, seed, device, executor)
+    return _gathered(log, log_return(data, gamma), policies, methods, outcomes, seed, device)
 
-    own = log_return(data, log.gamma)
+
+def run_each(
+    data: Transitions,
+    policies: Sequence[Policy],
+    methods: dict[str, Method],
+    gamma: float,
+    seed: int,
+    device: torch.device,
+) -> dict[str, Result]:
+    """The result that each estimator would give alone, for the cost of running them together."""
+    log = Log.of(data, policies, gamma)
+    outcomes, own = outcomes_of(log, policies, methods, seed, device), log_return(data, gamma)
+    return {name: _gathered(log, own, policies, {name: methods[name]}, outcomes, seed, device) for name in methods}
+
+
+def _gathered(
+    log: Log,
+    own: LogReturn | None,
+    policies: Sequence[Policy],
+    methods: dict[str, Method],
+    outcomes: Outcomes,
+    seed: int,
+    device: torch.device,
+) -> Result:
+    estimates, leading, q_functions = [], {}, {}
+    for policy in (policy.name for policy in policies):
+        findings = _compared({name: outcomes[policy, name][0] for name in methods}, methods, log)
+        leading[policy] = next(iter(findings.values()))
+        for name, finding in findings.items():
+            estimates.append(_estimate(policy, name, finding, outcomes[policy, name][1], log))
+            if finding.fit:
+                function = finding.fit.function
+                q_functions[policy, name] = QFunction(function, log.layout, log.n_actions, log.action.shape[1:])
     settings = {
         "seed": seed,
         "device": str(device),
@@ -92,25 +79,6 @@ def run(
     }
     summary, differences = _summary(log, own, policies), _differences(leading, own, log)
     return Result(log.gamma, estimates, differences, [summary], _notes(log, policies), settings, False, q_functions)
-
-
-def _timed(name: str, method: Method, studies: Sequence[Study]) -> list[Outcome]:
-    """A failure becomes a finding with no value, and costs only the policy that it concerns."""
-    start = time.perf_counter()
-    try:
-        with progress.stage(f"{name}: {', '.join(study.policy.name for study in studies)}"):
-            findings = find(method, studies)
-            findings = [diagnostics.with_final_checks(*pair) for pair in zip(findings, studies, strict=True)]
-    except InputError:
-        raise
-    except Exception as error:
-        if len(studies) > 1:
-            return [outcome for study in studies for outcome in _timed(name, method, [study])]
-        findings = [
-            Finding(math.nan, flags=[f"{name} failed: {type(error).__name__}: {error}. Try another estimator."])
-        ]
-    seconds = (time.perf_counter() - start) / len(studies)
-    return [(finding, seconds) for finding in findings]
 
 
 def _compared(findings: dict[str, Finding], methods: dict[str, Method], log: Log) -> dict[str, Finding]:
