@@ -51,6 +51,33 @@ def stage(label: str, total: float | None = None) -> Iterator[Callable[[float], 
         display.remove_task(task)
 
 
+@contextmanager
+def tally(label: str, total: float) -> Iterator[Callable[[float, str], None]]:
+    """A long run of like pieces. Yields `report(amount, line)`, which advances the bar and prints a line that stays.
+
+    Off a terminal those lines are all that is shown, as each piece's own stages would bury them.
+    """
+    display = _display.get()
+    with stage(label, total) as advance:
+
+        def report(amount: float, line: str) -> None:
+            advance(amount)
+            if display:
+                display.console.print(line, soft_wrap=True)
+
+        token = _display.set(None if display is None or display.disable else display)
+        try:
+            yield report
+        finally:
+            _display.reset(token)
+
+
+def duration(seconds: float) -> str:
+    """As roughly as a forecast deserves."""
+    minutes = round(seconds / 60)
+    return f"{seconds:.0f} s" if seconds < 90 else f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} h"
+
+
 def steps(label: str, count: int) -> Iterator[int]:
     """`range(count)`, shown as a stage."""
     with stage(label, count) as advance:

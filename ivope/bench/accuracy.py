@@ -1,28 +1,26 @@
-"""The measurements behind the docs' tables. Each log's rows are cached, so a run resumes where it stopped."""
+"""The cell of the policy benchmarks: one estimator on one setting's logs, beside the true values."""
 
 import dataclasses
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar, Self
 
-import ivope
-from ivope import progress
 from ivope.bench import gym_cases
-from ivope.bench.cache import cached
 from ivope.bench.case import Case
+from ivope.bench.cell import Cell, Row
 from ivope.bench.gym_truth import true_values
 from ivope.bench.regimes import ROWS, load_cases
-from ivope.bench.scoring import FIVE, evaluate_cases
-from ivope.bench.tasks import TASKS
 from ivope.bench.truth import tabular_estimate
-from ivope.errors import unknown
+from ivope.errors import InputError, unknown
+from ivope.ope.result import Result
 
-OTHERS = ["model", "deepiv", "agmm", "2sls"]
-Row = dict[str, Any]
+if TYPE_CHECKING:
+    from ivope.ope.estimators import Method
+
+_ESTIMATE = ("value", "raw_value", "low", "high", "status", "flags")
+_DATA_MODULES = ("agent", "case", "choice", "dqn", "gym_*", "network", "recipe", "regimes", "rollouts", "truth")
+# Rough seconds for one policy on a log of full length. `model` is free beside `auto`.
+_SECONDS = {"auto": 13.0, "model": 1.0, "deepiv": 10.0, "2sls": 1.0}
 
 
 @dataclass(frozen=True)
@@ -35,117 +33,127 @@ class Setting:
     seed: int
     noise: float | None = None
 
+    def __str__(self) -> str:
+        noise = "" if self.noise is None else f", noise {self.noise:g}"
+        return f"{self.task}, {self.regime}{noise}, {self.rows:,} rows, seed {self.seed}"
+
     def cases(self) -> list[Case]:
         if self.noise is None:
             return [gym_cases.load_case(self.task, self.rows, self.seed, self.regime)]
         return load_cases(self.task, self.noise, self.regime, self.rows, self.seed)
 
 
-Job = tuple[Setting, list[str]]
+@dataclass(frozen=True)
+class Choice:
+    """An estimator's name and the settings that differ from its defaults. Unlike the estimator, it needs no torch."""
+
+    name: str
+    settings: tuple[tuple[str, float], ...] = ()
+
+    def __str__(self) -> str:
+        listed = ", ".join(f"{name}={value}" for name, value in self.settings)
+        return f"{self.name}({listed})" if listed else self.name
+
+    def method(self) -> "Method":
+        from ivope.ope.estimators import METHODS
+
+        if self.name not in METHODS:
+            raise unknown("estimator", self.name, METHODS)
+        known = [field.name for field in dataclasses.fields(METHODS[self.name])]
+        for name, _ in self.settings:
+            if name not in known:
+                raise InputError(f"{self.name} has no setting {name!r}; it has {', '.join(known) or 'none'}")
+        return METHODS[self.name](**dict(self.settings))  # type: ignore[arg-type]
 
 
-def _near(seed: int) -> Iterator[Job]:
-    for task in TASKS:
-        for noise in (0.0, 0.3, 0.5):
-            for offset in range(3):
-                yield Setting(task, "near", ROWS, seed + offset, noise), ["auto", "model", *FIVE]
+@dataclass(frozen=True)
+class PolicyCell(Cell):
+    """Its rows are those of the estimator run alone, so none is flagged for disagreeing with a companion."""
+
+    sources: ClassVar[tuple[str, ...]] = (
+        "iv/**/*.py",
+        "ope/**/*.py",
+        "bench/accuracy.py",
+        "bench/tasks/*.py",
+        *(f"bench/{module}.py" for module in _DATA_MODULES),
+        "agents/*.toml",
+        "agents/*/*.json",
+        "agents/*/*.safetensors",
+        "envs/*.toml",
+    )
+
+    setting: Setting
+    estimator: Choice
+
+    @property
+    def label(self) -> str:
+        return f"{self.setting}: {self.estimator}"
+
+    @property
+    def shares(self) -> Setting:
+        return self.setting
+
+    @property
+    def cost(self) -> float:
+        task, near = self.setting.task, self.setting.regime == "near"
+        finite = task in ("catch", "FrozenLake-v1")
+        policies = 2.7 if not near else 2 if task == "cartpole" else 1
+        length = 0.4 + 0.6 * self.setting.rows / ROWS  # training steps do not shrink with the log
+        return (0.3 if finite else _SECONDS.get(self.estimator.name, 5.0)) * policies * length
+
+    def measure(self, device: str) -> list[Row]:
+        return self.measure_together([self], device)[0]
+
+    @classmethod
+    def measure_together(cls, cells: Sequence[Self], device: str) -> list[list[Row]]:
+        from ivope.iv.devices import device_named
+        from ivope.ope.evaluation import run_each
+        from ivope.ope.policies import Policy
+        from ivope.ope.running import isolated
+
+        setting, place = cells[0].setting, device_named(device)
+        methods = {str(cell.estimator): cell.estimator.method() for cell in cells}
+        rows: dict[str, list[Row]] = {name: [] for name in methods}
+        for case in setting.cases():
+            policies = [Policy(name, act) for name, act in case.policies.items()]
+            with isolated(setting.seed):
+                results = run_each(case.data, policies, methods, case.gamma, setting.seed, place)
+            known = _known(setting, case)
+            for name, result in results.items():
+                rows[name] += _scored(setting, result, known)
+        return list(rows.values())
 
 
-def _replay(seed: int) -> Iterator[Job]:
-    for task in TASKS:
-        yield Setting(task, "replay", ROWS, seed, 0.3), ["auto", *FIVE, *OTHERS]
-
-
-def _gym(seed: int) -> Iterator[Job]:
-    for task in gym_cases.TASKS:
-        yield Setting(task, "good", 100_000, seed), ["auto", "model", "fqe", "kiv", "2sls"]
-
-
-def _calibration(seed: int) -> Iterator[Job]:
-    for setting, _ in (*_near(seed), *_replay(seed), *_gym(seed)):
-        yield setting, ["auto"]
-    for rows, seeds in ((2000, 2), (20_000, 1)):
-        for own in range(seed, seed + seeds):
-            yield from ((Setting(task, "good", rows, own), ["auto"]) for task in gym_cases.TASKS)
-            for task in TASKS:
-                yield Setting(task, "replay", rows, own, 0.3), ["auto"]
-                yield from ((Setting(task, "near", rows, own, noise), ["auto"]) for noise in (0.0, 0.3, 0.5))
-    yield from ((Setting(task, "poor", 20_000, seed), ["auto"]) for task in gym_cases.TASKS)
-    yield from ((Setting(task, "good", 200_000, seed), ["auto"]) for task in ("CartPole-v1", "FrozenLake-v1"))
-
-
-SUITES: dict[str, Callable[[int], Iterator[Job]]] = {
-    "near": _near,
-    "replay": _replay,
-    "gym": _gym,
-    "calibration": _calibration,
-}
-
-
-def jobs_of(suite: str, seed: int, tasks: Sequence[str] = (), estimators: Sequence[str] = ()) -> list[Job]:
-    if suite not in SUITES:
-        raise unknown("suite", suite, SUITES)
-    jobs = list(SUITES[suite](seed))
-    known = list(dict.fromkeys(setting.task for setting, _ in jobs))
-    for task in tasks:
-        if task not in known:
-            raise unknown("task", task, known)
-    return [(setting, list(estimators or names)) for setting, names in jobs if setting.task in (tasks or known)]
-
-
-def measure(jobs: Sequence[Job], device: str) -> list[Row]:
-    """A row for each log, policy and estimator."""
-    rows = []
-    for setting, estimators in jobs:
-        # `model` is part of `auto`, and the rest share their preparation.
-        for group in (
-            [e for e in estimators if e in ("auto", "model")],
-            [e for e in estimators if e not in ("auto", "model")],
-        ):
-            if group:
-                rows += [row for row in _rows(setting, group, device) if row["estimator"] in group]
-    return rows
-
-
-def _rows(setting: Setting, estimators: list[str], device: str) -> list[Row]:
-    estimators = ["auto", "model"] if estimators == ["auto"] else estimators
-
-    def make(path: Path) -> None:
-        with progress.stage(f"{setting.task}, {setting.regime}, {setting.rows:,} rows, seed {setting.seed}"):
-            path.write_text(
-                json.dumps([row for case in setting.cases() for row in _scored(setting, case, estimators, device)])
-            )
-
-    key = hashlib.sha256(repr((setting, estimators, device, _code_version())).encode()).hexdigest()[:20]
-    return json.loads(cached(f"benchmark/{key}.json", make).read_text())
-
-
-def _scored(setting: Setting, case: Case, estimators: list[str], device: str) -> list[Row]:
-    result = evaluate_cases([case], estimator=estimators, seed=setting.seed, device=device)
+def _known(setting: Setting, case: Case) -> dict[str, Row]:
+    """What each policy's estimates are compared with."""
     # An interval allows for the draw of start states, so it is judged against the task's own start distribution.
     population = case.truth if setting.noise is not None else true_values(gym_cases.TASKS[setting.task])[0]
+    return {
+        name: {
+            "truth": case.truth[name],
+            "population_truth": population[name],
+            "tabular": tabular_estimate(case.data, policy) if setting.task == "catch" else None,
+        }
+        for name, policy in case.policies.items()
+    }
+
+
+def _scored(setting: Setting, result: Result, known: dict[str, Row]) -> list[Row]:
     rows = []
-    for row in result.to_dict()["estimates"]:
-        policy = row["policy"]
-        tabular = tabular_estimate(case.data, case.policies[policy]) if setting.task == "catch" else None
-        gains = {other: result.difference(policy, other) for other in case.policies if other != policy}
+    for row in result.estimates:
+        gains = {other: result.difference(row.policy, other) for other in known if other != row.policy}
         rows.append(
             dataclasses.asdict(setting)
-            | row
+            | {"policy": row.policy, "estimator": row.estimator}
+            | {name: getattr(row, name) for name in _ESTIMATE}
+            | known[row.policy]
             | {
-                "population_truth": population[policy],
-                "tabular": tabular,
+                "seconds": round(row.seconds, 4),
                 "log_return": result.logs[0]["return"],
                 "bound": result.logs[0]["bounds"][1],
-                "gains": {other: [gain.low, gain.high] for other, gain in gains.items() if gain},
+                "gains": {
+                    other: [gain.low, gain.high] for other, gain in gains.items() if gain and gain.low is not None
+                },
             }
         )
     return rows
-
-
-@cache
-def _code_version() -> str:
-    """Changes whenever an estimator's code does."""
-    package = Path(ivope.__file__).parent
-    sources = sorted(path for folder in ("iv", "ope") for path in (package / folder).glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

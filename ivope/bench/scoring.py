@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ivope.api import evaluate
 from ivope.bench.case import Case
 from ivope.ope.result import Result
 
@@ -13,6 +12,8 @@ FIVE = ["dfiv", "kiv", "deepgmm", "pairwise", "fqe"]
 
 def evaluate_cases(cases: Sequence[Case], **settings: Any) -> Result:
     """One result for all the cases. The truth joins it only after the estimates are made."""
+    from ivope.api import evaluate  # loads torch, which a reader of FIVE may not need
+
     results = []
     for case in cases:
         result = evaluate(case.data, case.policies, **settings)

@@ -1,48 +1,116 @@
-"""`ivope benchmark SUITE`: the tables in the docs."""
+"""`ivope benchmark`: estimators against true values, over a grid."""
 
 import argparse
-import json
+import contextlib
+import sys
 from pathlib import Path
+from typing import Any
 
 from ivope import progress
+from ivope.cli import executor_options, wandb_options
 from ivope.errors import InputError
 from ivope.files import atomic_path, check_writable
+
+_AXES = {
+    "--task": ("tasks", str, "NAME", "catch, mountain_car, cartpole, or a Gymnasium task such as CartPole-v1"),
+    "--noise": ("noises", float, "P", "the chance that an action is replaced at random"),
+    "--regime": ("regimes", str, "NAME", "near or replay; on a Gymnasium task, good or poor"),
+    "--estimator": ("estimators", str, "NAME", "as in `ivope evaluate`"),
+    "--seed": ("seeds", int, "S", "the seed of a log and of its fits"),
+    "--rows": ("rows", int, "N", "a log's length"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", choices=["near", "replay", "gym", "calibration"], help="which table; finished logs are cached")
-    add("--task", action="append", default=[], metavar="NAME", help="only this task; may repeat")
     add(
-        "--estimator", action="append", default=[], metavar="NAME", help="these in place of the suite's own; may repeat"
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help="quick (about five minutes), near, replay, gym or calibration, or a grid's .toml file; may be several",
     )
-    add("--seed", type=int, default=0, help="the first seed (default: 0)")
-    add("--device", default="auto", help="auto, cpu or cuda[:N] (default: auto)")
-    add("--out", metavar="FILE", help="also save every measured row, as JSON")
+    axis = parser.add_argument_group(
+        "axes", "Each takes one value or several. They change a suite or a file, or alone they make a grid."
+    ).add_argument
+    for flag, (name, kind, metavar, text) in _AXES.items():
+        axis(flag, dest=name, type=kind, action="extend", nargs="+", metavar=metavar, help=text)
+    axis("--first-seed", type=int, metavar="S", help="count a suite's seeds from S (default: 0)")
+    add("--device", help="auto, cpu or cuda[:N] (default: auto)")
+    add("--json", action="store_true", help="print the result document instead of the tables")
+    add("--out", metavar="FILE", help="also save the result document")
     add("--plot", metavar="FILE", help="with calibration: also save its plot, as .png, .svg or .pdf")
+    executor_options.add_arguments(parser)
+    wandb_options.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.suite == "calibration" and args.estimator:
-        raise InputError("the calibration suite measures auto's intervals; leave out --estimator")
-    if args.plot and (args.suite != "calibration" or Path(args.plot).suffix not in (".png", ".svg", ".pdf")):
+    from ivope.bench.benchmark import benchmark, to_json
+
+    asked = _asked(args)
+    if args.plot and ("calibration" not in asked["suites"] or Path(args.plot).suffix not in (".png", ".svg", ".pdf")):
         raise InputError("--plot goes with the calibration suite, and takes a .png, .svg or .pdf file")
     for path in filter(None, (args.out, args.plot)):
         check_writable(path)
-    from ivope.bench.accuracy import jobs_of, measure
-    from ivope.iv.devices import checked_seed, device_named
-    from ivope.ope.estimators import methods_named
+    with contextlib.redirect_stdout(sys.stderr), executor_options.opened(args) as executor, progress.showing():
+        document = benchmark(executor=executor, **asked)
+    try:
+        if args.out:
+            _save(to_json(document), args.out)
+    finally:
+        print(to_json(document) if args.json else _tables(document))
+        _tell_failures(document["failures"])
+    if args.plot:
+        _plot(document["rows"], args.plot)
+    wandb_options.publish(args, document)
+    return int(all(row.get("status") == "failed" for row in document["rows"]))
+
+
+def _asked(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `benchmark`: the file's, and over them the command line's."""
+    from ivope.bench.grid import Grid, read_toml
+
+    files = [word for word in args.suites if word.endswith(".toml")]
+    if len(files) > 1:
+        raise InputError(f"got {len(files)} TOML files; give one, and run the command again for the next")
+    asked = read_toml(files[0]) if files else {}
+    names = [*(name for name, *_ in _AXES.values()), "first_seed", "device"]
+    asked |= {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    if suites := [word for word in args.suites if word not in files]:
+        asked["suites"] = suites
+    device = asked.pop("device", "auto")
+    return Grid.of(asked).to_dict() | {"device": device}
+
+
+def _save(text: str, path: str) -> None:
+    try:
+        with atomic_path(path) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. The cells are cached; give another --out") from None
+
+
+def _tables(document: dict[str, Any]) -> str:
+    from ivope.report.scores import tables_of
+
+    suites, parts = document["grid"]["suites"], []
+    for suite in suites:
+        tables = [table.markdown() for table in tables_of(document["rows"], suite)]
+        parts += [f"## {suite}"] * (len(suites) > 1) + (tables or ["No cell was measured."])
+    return "\n\n".join(parts)
+
+
+def _tell_failures(failures: list[dict[str, str]]) -> None:
+    by_error: dict[str, list[str]] = {}
+    for failure in failures:
+        by_error.setdefault(failure["error"], []).append(failure["cell"])
+    for error, (first, *others) in by_error.items():
+        print(f"ivope: failed: {first}{f' and {len(others)} more' * bool(others)}: {error}", file=sys.stderr)
+    if failures:
+        print("ivope: run the command again to retry the failed cells", file=sys.stderr)
+
+
+def _plot(rows: list[dict[str, Any]], path: str) -> None:
     from ivope.report import plots, scores
 
-    methods_named(args.estimator or "auto")
-    jobs = jobs_of(args.suite, checked_seed(args.seed), args.task, args.estimator)
-    with progress.showing():
-        rows = measure(jobs, str(device_named(args.device)))
-    if args.out:
-        with atomic_path(args.out) as scratch:
-            scratch.write_text(json.dumps(rows), encoding="utf-8")
-    frame = scores.frame_of(rows)
-    print("\n\n".join(table.markdown() for table in scores.TABLES[args.suite](frame)))
-    if args.plot:
-        plots.save_calibration(frame, args.plot)
-    return 0
+    if own := [row for row in rows if "calibration" in row["suites"]]:
+        plots.save_calibration(scores.frame_of(own), path)

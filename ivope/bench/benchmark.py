@@ -1,0 +1,97 @@
+"""`benchmark`: a grid in, and its result document out."""
+
+import ctypes
+import json
+import platform
+import re
+import sys
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import ivope
+from ivope import executors
+from ivope.bench.cell import versions
+from ivope.bench.grid import Grid
+from ivope.bench.runner import measure
+from ivope.bench.suites import cells_of
+from ivope.files import cache_folder
+
+FORMAT = 1
+
+
+def benchmark(
+    suites: Any = (), *, device: str = "auto", executor: Executor | None = None, **axes: Any
+) -> dict[str, Any]:
+    """Measures estimators against true values, and returns the result document. Finished cells are cached.
+
+    Args:
+        suites: the name of a preset, such as `quick`, or several. With none, the grid is the product of the axes.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        executor: any `concurrent.futures` executor. The rows are the same with any, but for their `seconds`.
+        axes: `tasks`, `noises`, `regimes`, `estimators`, `seeds` and `rows`, each one value or several, and
+            `first_seed`.
+    """
+    grid, executor = Grid.of({"suites": suites, **axes}), executors.checked_executor(executor)
+    cells, device = cells_of(grid), _device(str(device), executor)
+    outcome = measure(list(cells), device, executor)
+    return {
+        "format": FORMAT,
+        "kind": "benchmark",
+        "grid": grid.to_dict(),
+        "machine": {
+            "cpu": _processor(),
+            "cores": executors.cores(),
+            "device": device,
+            "versions": {"ivope": ivope.__version__} | versions(),
+        },
+        "rows": [row | {"suites": list(names)} for cell, names in cells.items() for row in outcome.rows.get(cell, ())],
+        "failures": [
+            {"cell": cell.label, "error": _without_paths(outcome.errors[cell])}
+            for cell in cells
+            if cell in outcome.errors
+        ],
+    }
+
+
+def to_json(document: dict[str, Any]) -> str:
+    """Compact, with a line for each row, so that two versions of a result can be compared."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(json.dumps(row, allow_nan=False, separators=(",", ":")) for row in value) + "\n]"
+        return json.dumps(value, allow_nan=False)
+
+    return "{\n" + ",\n".join(f'"{name}": {text(value)}' for name, value in document.items()) + "\n}"
+
+
+def _device(name: str, executor: Executor | None) -> str:
+    """Settled without torch where possible, as loading it would take longer than reading a cached grid."""
+    if name == "cpu" or (name == "auto" and not _has_cuda_driver()):
+        return "cpu"
+    if executors.dask_client(executor) and re.fullmatch(r"cuda(:\d+)?", name):
+        return "cuda:0" if name == "cuda" else name  # the workers may have GPUs that this machine lacks
+    from ivope.iv.devices import device_named
+
+    return str(device_named(name))
+
+
+def _has_cuda_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return "rocm" in versions()["torch"]
+    return True
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
+
+
+def _without_paths(error: str) -> str:
+    """A result is for sharing."""
+    for path, name in ((cache_folder(), "CACHE"), (Path.home(), "~")):
+        error = error.replace(str(path), name) if path.name else error
+    return error
