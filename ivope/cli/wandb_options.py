@@ -5,6 +5,7 @@ import contextlib
 import sys
 from typing import Any
 
+from ivope import progress
 from ivope.errors import InputError
 
 
@@ -20,7 +21,7 @@ def publish(args: argparse.Namespace, document: dict[str, Any]) -> None:
     from ivope.report.tracking import log_document
 
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), progress.showing():
             log_document(document, project=args.wandb)
     except Exception as error:
         print(f"ivope: warning: the result was not logged to W&B: {error}", file=sys.stderr)

@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -159,32 +160,63 @@ class Result:
             scratch.write_text(self.to_json() + "\n", encoding="utf-8")
 
     @classmethod
-    def load(cls, path: PathLike) -> "Result":
-        try:
-            if Path(path).stat().st_size > MAX_BYTES:
-                raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MB")
-            document = json.loads(Path(path).read_bytes())
-            if document["format"] != FORMAT:
-                raise ValueError(f"it is in format {document['format']}, and this ivope reads format {FORMAT}")
-            result = cls(
-                gamma=float(document["gamma"]),
-                estimates=[_from_fields(Estimate, row) for row in document["estimates"]],
-                differences=[_from_fields(Difference, row) for row in document.get("differences", [])],
-                selected="winner" in document,
-                **{key: document[key] for key in ("logs", "notes", "settings") if key in document},
-            )
-            result.to_dict()  # fails here, not later, if a row is malformed
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(
-                f"cannot read {path} as a result: {cause}; give a file from Result.save or --out"
-            ) from error
+    def from_dict(cls, document: dict[str, Any]) -> "Result":
+        if "kind" in document and document["kind"] != "evaluation":
+            raise InputError(f"it holds a {document['kind']}, not an evaluation")
+        result = cls(
+            gamma=float(document["gamma"]),
+            estimates=[_from_fields(Estimate, row) for row in document["estimates"]],
+            differences=[_from_fields(Difference, row) for row in document.get("differences", [])],
+            selected="winner" in document,
+            **{key: document[key] for key in ("logs", "notes", "settings") if key in document},
+        )
+        if not result.estimates:
+            raise InputError("it holds no estimates")
+        result.to_dict()  # fails here, not later, if a row is malformed
         return result
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Result":
+        with refusing(path):
+            return cls.from_dict(read_document(path))
+
+    def log_wandb(self, run: Any = None, *, project: str | None = None) -> None:
+        """Logs to your W&B `run`, which stays open, or to a new run in `project`. docs/reports.md has the rest."""
+        from ivope.report.tracking import log_document
+
+        log_document(self.to_dict(), run, project)
 
     def __repr__(self) -> str:
         from ivope.ope.table_text import describe
 
         return describe(self)
+
+    def _repr_html_(self) -> str:
+        from ivope.report.page import notebook_html
+
+        return notebook_html(self.to_dict())
+
+
+def read_document(path: PathLike) -> dict[str, Any]:
+    """A saved result of any kind. Call it under `refusing`."""
+    if Path(path).stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MB")
+    document = json.loads(Path(path).read_bytes())
+    if not isinstance(document, dict):
+        raise ValueError("it is not a JSON object")
+    if document["format"] != FORMAT:
+        raise ValueError(f"it is in format {document['format']}, and this ivope reads format {FORMAT}")
+    return document
+
+
+@contextmanager
+def refusing(path: PathLike) -> Iterator[None]:
+    """Turns what a missing or malformed result file raises into an error that names the file."""
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"cannot read {path} as a result: {cause}; give a file from Result.save or --out") from error
 
 
 def _from_fields(kind: type, row: dict[str, Any]) -> Any:
