@@ -93,9 +93,11 @@ def dask_executor(address: str) -> Iterator[Executor]:
     """An executor on the running Dask scheduler at `address`."""
     try:
         from distributed import Client
+        from distributed.comm import get_address_host
     except ImportError:
         raise InputError("--scheduler needs Dask: pip install 'ivope[dask]'") from None
     try:
+        get_address_host(address)  # a client that is given a malformed address hangs as it closes
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(

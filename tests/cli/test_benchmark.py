@@ -69,6 +69,7 @@ def test_near_takes_the_median_over_seeds_and_then_the_mean_over_noises():
         ("near --plot a.png", "--plot goes with"),
         ("near --jobs 0", "1 or more"),
         ("near --device tpu", "unknown device"),
+        ("near --scheduler foo://127.0.0.1:1", "Dask"),
         ("calibration --estimator kiv", "leave out"),
         ("absent.toml", "cannot read"),
     ],
