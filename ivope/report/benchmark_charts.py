@@ -32,7 +32,8 @@ def error_by_noise(frame: pd.DataFrame) -> Sheet:
         list(panels), [*keys.values()] + [PUBLISHED] * marked, size=(3.7, 3.5), note=published.CREDIT * marked
     )
     for axes, rows in zip(sheet.panels, panels.values(), strict=True):
-        floor = log_scale(axes, "y", rows.error)
+        # Without noise a finite task is solved exactly, and that must not flatten the rest.
+        floor = log_scale(axes, "y", rows.error, decades=4)
         rows = rows.sort_values("noise", kind="stable")
         for name, line in _each_estimator(rows[rows.source == "published"]):
             style = replace(keys[name], line=":", hollow=True).style

@@ -160,17 +160,20 @@ class Sheet:
         return file.getvalue()
 
 
-def log_scale(axes: Axes, which: str, values: Any) -> float:
-    """Fits a log scale to `values`, over at most six decades. Returns its floor, to which smaller ones are raised."""
+def log_scale(axes: Axes, which: str, values: Any, decades: int = 6) -> float:
+    """Fits a log scale to `values`, down `decades` from the top. Returns its floor, where smaller ones are drawn."""
     values = np.asarray(values, float)
-    values = values[np.isfinite(values) & (values > 0)]
-    high = values.max() if len(values) else 1.0
-    low = max(values.min(initial=high), high * 1e-6)
-    pad = max(1.4, (high / low) ** 0.05, 2 / math.sqrt(high / low))
+    values = values[np.isfinite(values)]
+    high = values.max(initial=0.0) or 1.0
+    # One diverged value must not push the typical ones below the floor.
+    typical = np.median(values[values > 0]) if values.any() else high
+    low = max(values.min(initial=high), 10.0 ** round(math.log10(min(high / 10**decades, typical / 100))))
+    pad = max(1.4, (high / low) ** 0.05, 2.5 / math.sqrt(high / low))
     axes.set(**{f"{which}scale": "log", f"{which}lim": (low / pad, high * pad)})
     axis: Axis = getattr(axes, f"{which}axis")
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 30 else (1,), numticks=8))
-    axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 30 else (1,), numticks=10))
+    raised = bool((values < low).any())
+    axis.set_major_formatter(lambda tick, _: "≤" * (raised and math.isclose(tick, low)) + f"{tick:g}")
     axis.set_minor_locator(ticker.NullLocator())
     return low
 

@@ -96,6 +96,12 @@ def test_published_figures_carry_their_credit(made):
     assert any(text.startswith("near: Median absolute error") for text in made[0].words)
 
 
+def test_an_exact_answer_is_drawn_at_the_foot_of_the_scale():
+    rows = [documents.row(raw_value=0.6), documents.row(noise=0.3)]
+    drawn = ElementTree.fromstring(contents_of(documents.benchmark(rows)).charts[0].sheet.svg)
+    assert "≤1e-05" in drawn.itertext()
+
+
 def test_a_notebook_shows_the_answer_and_the_flags():
     with matplotlib.rc_context({"font.size": 31}):
         shown = Page(documents.evaluation(documents.ODD_NAMES)._repr_html_())
