@@ -9,6 +9,7 @@ from ivope.executors import checked_executor
 from ivope.io.logs import load
 from ivope.io.policies import named_policies
 from ivope.iv.devices import checked_seed, device_named
+from ivope.iv.isolation import isolated
 from ivope.iv.problem import Problem
 from ivope.ope.bellman import bellman_problem
 from ivope.ope.estimators import methods_named
@@ -16,7 +17,6 @@ from ivope.ope.evaluation import run
 from ivope.ope.log import Log, checked_gamma
 from ivope.ope.policies import Policy
 from ivope.ope.result import Result
-from ivope.ope.running import isolated
 
 
 def evaluate(

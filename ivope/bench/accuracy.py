@@ -107,9 +107,9 @@ class PolicyCell(Cell):
     @classmethod
     def measure_together(cls, cells: Sequence[Self], device: str) -> list[list[Row]]:
         from ivope.iv.devices import device_named
+        from ivope.iv.isolation import isolated
         from ivope.ope.evaluation import run_each
         from ivope.ope.policies import Policy
-        from ivope.ope.running import isolated
 
         setting, place = cells[0].setting, device_named(device)
         methods = {str(cell.estimator): cell.estimator.method() for cell in cells}

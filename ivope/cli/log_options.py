@@ -13,16 +13,15 @@ _READING = ("done_means", "time_limit", "discrete", "n_actions", "initial_obs", 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("reading the log").add_argument
+    reading = parser.add_argument_group("reading the log")
+    add = reading.add_argument
     add("--done-means", choices=DONE_MEANS, help="what every episode end is, if the log does not say")
     add("--time-limit", type=int, metavar="N", help="or: episodes of N steps timed out, and the rest terminated")
     add("--discrete", action="store_const", const=True, help="read the actions as choices")
     add("--continuous", action="store_const", const=False, dest="discrete", help="read the actions as amounts")
     add("--n-actions", type=int, metavar="N", help="how many discrete actions there are, if more than the log shows")
     add("--initial-obs", metavar="FILE", help="an .npy file of start states, in place of each episode's first row")
-    add("--decimal", choices=DECIMALS, metavar="MARK", help="a text table's decimal mark, '.' or ','")
-    add("--encoding", metavar="NAME", help="a text table's encoding (default: utf-8)")
-    add("--max-gb", type=float, metavar="GB", help=f"refuse a log that declares more data (default: {MAX_GB:g})")
+    add_text_arguments(reading)
 
     columns = parser.add_argument_group("columns of the log", "Needed only for unusual names. '' means there is none.")
     for field, meaning in COLUMNS.items():
@@ -34,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             type=_names if several else str,
             help=meaning,
         )
+
+
+def add_text_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--decimal", choices=DECIMALS, metavar="MARK", help="a text table's decimal mark, '.' or ','")
+    add("--encoding", metavar="NAME", help="a text table's encoding (default: utf-8)")
+    add("--max-gb", type=float, metavar="GB", help=f"refuse a file that declares more data (default: {MAX_GB:g})")
 
 
 def load(path: str, args: argparse.Namespace) -> "Transitions":

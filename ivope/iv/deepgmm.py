@@ -11,43 +11,37 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ivope import progress
-from ivope.iv.estimator import Estimator
 from ivope.iv.fit import Fit
 from ivope.iv.last_layer import LastLayer
 from ivope.iv.optimizers import OptimisticAdam
 from ivope.iv.scaled import Scaled, batches
-from ivope.iv.temporal import loss_curves, new_networks, temporal_networks
+from ivope.iv.temporal import loss_curves
+from ivope.iv.training import NetworkEstimator
 from ivope.iv.two_stage import solve
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepGMM(Estimator):
+class DeepGMM(NetworkEstimator):
     """The game is played by optimistic Adam, and then solved exactly over both networks' last layers.
 
     Attributes:
-        steps: updates of h.
-        warm_share: the share of them that are temporal-difference steps, where the problem allows those.
-        batch, rate: for those steps. The game uses `game_batch`, and `game_rate` for h.
+        game_batch, game_rate: for h's steps in the game.
         critic_rate: for g.
-        width: of the hidden layers.
         ridge1, ridge2: the penalties on g's and h's last layers in the closing solve, on standardised features.
         novelty: the size of g's further features there, beside h's own.
+        instrument_network: as `treatment_network`, for z.
     """
 
     name: ClassVar[str] = "deepgmm"
 
-    steps: int = 2500
     warm_share: float = 0.92
-    batch: int = 256
-    rate: float = 0.01
     game_batch: int = 1024
     game_rate: float = 2e-5
     critic_rate: float = 2e-3
-    width: int = 64
-    ridge1: float = 0.01
-    ridge2: float = 2e-5
+    ridge1: float | None = None
+    ridge2: float | None = None
     novelty: float = 0.01
+    instrument_network: torch.nn.Module | None = None
 
     def _penalty(self, residual: Tensor) -> Tensor:
         """v for each row, with mean 1. The floor keeps it from vanishing where transitions are deterministic."""
@@ -55,15 +49,13 @@ class DeepGMM(Estimator):
         return 0.5 * squares / squares.mean(-1, keepdim=True).clamp(min=1e-30) + 0.5
 
     def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        warm = round(self.steps * self.warm_share) if problems[0].problem.anchored else 0
-        function, _ = temporal_networks(problems, self.width, warm, self.batch, self.rate, generator)
-        critic = function.copy() if warm else new_networks([p.instrument for p in problems], self.width, generator)
+        start, losses = self.started(problems, generator), []
+        function, critic = start.networks, start.second(self.width, generator, self.instrument_network)
         critic.layers[-1].data.zero_()
-        rounds, losses = self.steps - warm, []
-        minimiser = OptimisticAdam(function.layers, self.game_rate if warm else self.critic_rate / 5, rounds)
-        maximiser = OptimisticAdam(critic.layers, -self.critic_rate, rounds)
-        stream = batches(problems, self.game_batch, generator)
-        for _ in progress.steps("game steps", rounds):
+        minimiser = OptimisticAdam(function.layers, self.game_rate if start.warm else self.critic_rate / 5, start.rounds)
+        maximiser = OptimisticAdam(critic.layers, -self.critic_rate, start.rounds)
+        stream = batches(start.problems, self.game_batch, generator)
+        for _ in start.steps("game steps"):
             batch = next(stream)
             residual, instrument = batch.residual(function), batch.instrument
             test = (critic(instrument.points) * instrument.coefficients).sum(2)
@@ -80,7 +72,7 @@ class DeepGMM(Estimator):
             last = LastLayer.of(scaled, function.member(index))
             tests = last.instruments(critic.member(index), self.novelty)
             sums = last.moments(tests, self._penalty(last.residual))
-            solution = solve(sums, scaled.problem.outputs, self.ridge1, self.ridge2)
+            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, self.ridge1, self.ridge2))
             fits.append(last.fit(solution, tests, [*curve, solution.losses[-1]]))
         return fits
 

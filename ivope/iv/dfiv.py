@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ivope import progress
-from ivope.iv.estimator import Estimator
 from ivope.iv.fit import Fit
 from ivope.iv.last_layer import LastLayer
 from ivope.iv.networks import Networks
 from ivope.iv.optimizers import Soap
 from ivope.iv.scaled import Batch, Scaled, batches
-from ivope.iv.temporal import loss_curves, new_networks, temporal_networks
+from ivope.iv.temporal import loss_curves
+from ivope.iv.training import NetworkEstimator
 from ivope.iv.two_stage import solve
 
 # A training step works on this many directions among the outputs. The closing solve works on all.
@@ -26,42 +25,34 @@ OUTPUT_RANK = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class DFIV(Estimator):
+class DFIV(NetworkEstimator):
     """A warm start, two-stage steps on both networks, then both stages solved on all rows.
 
     Attributes:
-        steps: updates of the treatment network.
-        warm_share: the share of them that are temporal-difference steps, where the problem allows those.
-        batch, rate: for those steps. Two-stage steps use `stage_batch` and `stage_rate`.
+        stage_batch, stage_rate: for two-stage steps.
         stage1_updates: updates of the instrument network for each two-stage update of the treatment network.
-        width: of the hidden layers.
         ridge1, ridge2: each stage's penalty in the closing solve, on standardised features.
         novelty: the size of the instrument network's further features there, beside the treatment network's own.
+        instrument_network: as `treatment_network`, for z.
     """
 
     name: ClassVar[str] = "dfiv"
 
-    steps: int = 2500
-    warm_share: float = 0.99
-    batch: int = 256
-    rate: float = 0.01
     stage_batch: int = 2048
     stage_rate: float = 3e-4
     stage1_updates: int = 2
-    width: int = 64
-    ridge1: float = 0.01
-    ridge2: float = 2e-5
+    ridge1: float | None = None
+    ridge2: float | None = None
     novelty: float = 0.01
+    instrument_network: torch.nn.Module | None = None
 
     def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        warm = round(self.steps * self.warm_share) if problems[0].problem.anchored else 0
-        treatment, _ = temporal_networks(problems, self.width, warm, self.batch, self.rate, generator)
-        instrument = treatment.copy() if warm else new_networks([p.instrument for p in problems], self.width, generator)
-        rounds, rate = self.steps - warm, self.stage_rate if warm else self.rate / 3
-        stage1 = Soap(instrument.layers[:-1], self.rate / 3, rounds * self.stage1_updates)
-        stage2, losses = Soap(treatment.layers, rate, rounds), []
-        stream = batches(problems, min(self.stage_batch, len(problems[0])), generator)
-        for _ in progress.steps("two-stage steps", rounds):
+        start = self.started(problems, generator)
+        treatment, instrument = start.networks, start.second(self.width, generator, self.instrument_network)
+        stage1 = Soap(instrument.layers[:-1], self.rate / 3, start.rounds * self.stage1_updates)
+        stage2, losses = Soap(treatment.layers, self.stage_rate if start.warm else self.rate / 3, start.rounds), []
+        stream = batches(start.problems, min(self.stage_batch, len(problems[0]) // (2 if start.plain else 1)), generator)
+        for _ in start.steps("two-stage steps"):
             batch = next(stream)
             x = _treatment_features(treatment, batch)
             for _ in range(self.stage1_updates):
@@ -78,7 +69,8 @@ class DFIV(Estimator):
         for index, (scaled, curve) in enumerate(zip(problems, loss_curves(losses, len(problems)), strict=True)):
             last = LastLayer.of(scaled, treatment.member(index))
             instruments = last.instruments(instrument.member(index), self.novelty)
-            solution = solve(last.moments(instruments), scaled.problem.outputs, self.ridge1, self.ridge2)
+            sums = last.moments(instruments)
+            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, self.ridge1, self.ridge2))
             fits.append(last.fit(solution, instruments, [*curve, solution.losses[-1]]))
         return fits
 

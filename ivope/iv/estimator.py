@@ -4,8 +4,9 @@ import math
 import numbers
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import ClassVar
+from dataclasses import Field, dataclass, fields
+from types import NoneType
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import torch
 
@@ -21,18 +22,22 @@ from ivope.iv.table import Table
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A method's name and its settings, all of them positive numbers except for shares, which run from 0 to 1."""
+    """A method's name and its settings. Numbers are positive, except for shares, which run from 0 to 1.
+
+    A setting that is None is chosen from the data.
+    """
 
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value, whole = getattr(self, setting.name), isinstance(setting.default, int)
-            share = setting.name.endswith("_share")
-            right_kind = isinstance(value, numbers.Integral if whole else numbers.Real)
-            if not (right_kind and (0 <= value <= 1 if share else 0 < value < math.inf)):
-                wanted = "a number from 0 to 1" if share else f"a positive {'whole ' * whole}number"
-                raise InputError(f"{type(self).__name__}'s {setting.name} is {value!r}; give {wanted}")
+            if wanted := _fault(getattr(self, setting.name), setting):
+                value = getattr(self, setting.name)
+                raise InputError(f"{type(self).__name__}'s {setting.name} is {value!r:.80}; give {wanted}")
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The settings by name, as scikit-learn's `clone` asks for them."""
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
 
     def generator(self, seed: int, device: torch.device) -> torch.Generator:
         """Each method draws its own numbers, so that two methods do not share their luck."""
@@ -59,7 +64,8 @@ class Estimator(Settings):
                 if table := Table.of(problem):
                     fits[index] = self._fit_table(table, self.generator(seed, device))
                 else:
-                    alike.setdefault(len(problem.stencil), []).append(index)
+                    # A plain problem stops when its own held-out rows say so, and so is fitted alone.
+                    alike.setdefault(len(problem.stencil) if problem.anchored else -1 - index, []).append(index)
             for group in alike.values():
                 scaled = [prepared(problems[index], device) for index in group]
                 fits.update(zip(group, self._fit_scaled(scaled, self.generator(seed, device), seed), strict=True))
@@ -71,3 +77,19 @@ class Estimator(Settings):
 
     def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
         raise NotImplementedError
+
+
+def _fault(value: Any, setting: Field[Any]) -> str | None:
+    """What a setting should have been, if it is wrong."""
+    kinds = get_args(setting.type) or (setting.type,)
+    if get_origin(setting.type) is Literal:
+        return None if value in kinds else f"one of {', '.join(kinds)}"
+    if value is None and NoneType in kinds:
+        return None
+    whole, share = int in kinds, setting.name.endswith("_share")
+    if not (whole or float in kinds):
+        return None if isinstance(value, kinds) else f"a {kinds[0].__name__}"
+    right_kind = isinstance(value, numbers.Integral if whole else numbers.Real)
+    if right_kind and (0 <= value <= 1 if share else 0 < value < math.inf):
+        return None
+    return "a number from 0 to 1" if share else f"a positive {'whole ' * whole}number"

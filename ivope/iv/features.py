@@ -36,27 +36,43 @@ class Features:
         return Features(self.raw, matrix.float(), offset.float())
 
 
-def orthonormal(raw: Function, points: Tensor, most: int, floor: float = 1e-7) -> Features:
-    """A constant, then at most `most - 1` principal components of `raw`, with unit variance over `points`."""
+def orthonormal(raw: Function, points: Tensor, most: int, floor: float = 1e-7, white: bool = True) -> Features:
+    """A constant, then at most `most - 1` principal components of `raw`, with unit variance over `points`.
+
+    Unless `white`, only the first has that and the rest keep their proportions, so a ridge prefers smooth functions.
+    """
     sample = in_chunks(raw, points[spread_rows(len(points), 20_000)]).double()
     mean = sample.mean(0)
     variance, axes = torch.linalg.eigh((sample - mean).T @ (sample - mean) / len(sample))
     keep = (variance > max(floor * float(variance[-1]), 1e-12)).nonzero()[:, 0].flip(0)[: max(most - 1, 0)]
-    return Features.centred(raw, mean, axes[:, keep] / variance[keep].sqrt())
+    return Features.centred(raw, mean, axes[:, keep] / variance[keep if white else -1].sqrt())
 
 
-def nystrom(sample: Tensor, count: int, bandwidth: float = 1.0) -> Features:
-    """A constant, then features whose coefficients' norm is the norm of the Laplace kernel's space.
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Each point's likeness to each centre: the Laplace kernel, or if `smooth` the Matern kernel of order 3/2."""
 
-    The kernel's length is `bandwidth` times the typical distance between whitened points.
-    """
-    length, centres = bandwidth * (2 * sample.shape[1]) ** 0.5, k_means(sample, count)
+    centres: Tensor
+    lengths: Tensor | float
+    smooth: bool = False
 
-    def kernel(points: Tensor) -> Tensor:
-        distances = squared_distances(points / length, centres.to(points.dtype) / length)
+    def __call__(self, points: Tensor) -> Tensor:
+        squares = squared_distances(points / self.lengths, self.centres.to(points.dtype) / self.lengths)
+        if self.smooth:
+            distances = (3 * squares + 1e-12).sqrt()
+            return (1 + distances) * (-distances).exp()
         # The square root would magnify rounding near a centre, so its cusp is slightly blunted.
-        return distances.add_(1e-4).sqrt_().neg_().exp_()
+        return squares.add_(1e-4).sqrt_().neg_().exp_()
 
+
+def nystrom(sample: Tensor, count: int, lengths: Tensor | float = 1.0) -> Features:
+    """A constant, then features whose coefficients' norm is the norm of a kernel's space.
+
+    One number gives the Laplace kernel, with that many times the typical distance between whitened points as its length.
+    A length for each column gives the smooth kernel. With no more points than `count`, each is a centre.
+    """
+    smooth, centres = isinstance(lengths, Tensor), k_means(sample, count, rounds=6 * (len(sample) > count))
+    kernel = Kernel(centres, lengths if smooth else lengths * (2 * sample.shape[1]) ** 0.5, smooth)
     gram = kernel(centres.double())
     variance, axes = torch.linalg.eigh(gram)
     keep = variance > 1e-8 * variance[-1]

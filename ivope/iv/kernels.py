@@ -21,19 +21,19 @@ class Blocks(NamedTuple):
     coefficients: Tensor
 
 
-def gather(blocks: Blocks, rows: Tensor, table: Tensor) -> Tensor:
-    """X[rows] @ table."""
+def gather(blocks: Blocks, table: Tensor) -> Tensor:
+    """X @ table."""
     if table.is_cpu:
-        return torch.from_numpy(_gather(*_arrays(*blocks, rows, table)))
-    return gather_in_torch(blocks, rows, table)
+        return torch.from_numpy(_gather(*_arrays(*blocks, table)))
+    return gather_in_torch(blocks, table)
 
 
-def scatter(blocks: Blocks, rows: Tensor, values: Tensor, table: Tensor) -> None:
-    """table += X[rows]' values."""
+def scatter(blocks: Blocks, values: Tensor, table: Tensor) -> None:
+    """table += X' values."""
     if table.is_cpu:
-        _scatter(*_arrays(*blocks, rows, values, table))
+        _scatter(*_arrays(*blocks, values, table))
     else:
-        scatter_in_torch(blocks, rows, values, table)
+        scatter_in_torch(blocks, values, table)
 
 
 def products(left: Blocks, right: Blocks, rows: Tensor, weight: Tensor, total: Tensor) -> None:
@@ -52,26 +52,26 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
 
 
 @numba.njit(nogil=True, cache=True, fastmath=True)
-def _gather(cells, shares, local, coefficients, rows, table):  # type: ignore[no-untyped-def]
-    sums = np.zeros(len(rows))
-    for place, row in enumerate(rows):
+def _gather(cells, shares, local, coefficients, table):  # type: ignore[no-untyped-def]
+    sums = np.zeros(len(cells))
+    for row in range(len(cells)):
         for output in range(coefficients.shape[1]):
             if coefficients[row, output] != 0:
                 for k in range(cells.shape[1]):
                     cell, dot = np.uint32(cells[row, k]), 0.0
                     for j in range(local.shape[1]):
                         dot += table[cell, output, j] * local[row, j]
-                    sums[place] += dot * shares[row, k] * coefficients[row, output]
+                    sums[row] += dot * shares[row, k] * coefficients[row, output]
     return sums
 
 
 @numba.njit(nogil=True, cache=True, fastmath=True)
-def _scatter(cells, shares, local, coefficients, rows, values, table):  # type: ignore[no-untyped-def]
-    for place, row in enumerate(rows):
+def _scatter(cells, shares, local, coefficients, values, table):  # type: ignore[no-untyped-def]
+    for row in range(len(cells)):
         for output in range(coefficients.shape[1]):
             if coefficients[row, output] != 0:
                 for k in range(cells.shape[1]):
-                    cell, size = np.uint32(cells[row, k]), values[place] * shares[row, k] * coefficients[row, output]
+                    cell, size = np.uint32(cells[row, k]), values[row] * shares[row, k] * coefficients[row, output]
                     for j in range(local.shape[1]):
                         table[cell, output, j] += size * local[row, j]
 
@@ -94,7 +94,7 @@ def _products(left_cells, left_shares, left_local, cells, shares, local, coeffic
                     block[j] += size * outer[j]
 
 
-def _spread(blocks: Blocks, rows: Tensor) -> Tensor:
+def _spread(blocks: Blocks, rows: Tensor | slice) -> Tensor:
     return (blocks.coefficients[rows, :, None].double() * blocks.local[rows, None]).flatten(1)
 
 
@@ -103,22 +103,22 @@ def _pieces(count: int, width: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def gather_in_torch(blocks: Blocks, rows: Tensor, table: Tensor) -> Tensor:
-    def piece(rows: Tensor) -> Tensor:
+def gather_in_torch(blocks: Blocks, table: Tensor) -> Tensor:
+    def piece(rows: slice) -> Tensor:
         return torch.einsum(
             "nkf,nk,nf->n", table.flatten(1)[blocks.cells[rows]], blocks.shares[rows].double(), _spread(blocks, rows)
         )
 
-    return torch.cat([piece(rows[part]) for part in _pieces(len(rows), blocks.cells.shape[1] * table[0].numel())])
+    return torch.cat([piece(part) for part in _pieces(len(blocks.cells), blocks.cells.shape[1] * table[0].numel())])
 
 
-def scatter_in_torch(blocks: Blocks, rows: Tensor, values: Tensor, table: Tensor) -> None:
-    for part in _pieces(len(rows), blocks.cells.shape[1] * table[0].numel()):
-        sizes = blocks.shares[rows[part]] * values[part, None]
-        additions = sizes[:, :, None] * _spread(blocks, rows[part])[:, None]
+def scatter_in_torch(blocks: Blocks, values: Tensor, table: Tensor) -> None:
+    for part in _pieces(len(values), blocks.cells.shape[1] * table[0].numel()):
+        sizes = blocks.shares[part] * values[part, None]
+        additions = sizes[:, :, None] * _spread(blocks, part)[:, None]
         # Unlike index_add_, this sums in a fixed order on a GPU.
         table.flatten(1).index_put_(
-            (blocks.cells[rows[part]].flatten().long(),), additions.flatten(0, 1), accumulate=True
+            (blocks.cells[part].flatten().long(),), additions.flatten(0, 1), accumulate=True
         )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ivope.iv.features import Features, orthonormal
 from ivope.iv.fit import Fit
 from ivope.iv.networks import Network, generator_for
-from ivope.iv.scaled import Part, Scaled
+from ivope.iv.scaled import Part, Scaled, Sum
 from ivope.iv.two_stage import MAX_COLUMNS, Moments, Solution, moments
 
 
@@ -23,7 +23,8 @@ class LastLayer:
 
     @classmethod
     def of(cls, scaled: Scaled, network: Network) -> "LastLayer":
-        features = orthonormal(network.hidden, _typical(scaled, scaled.stencil[0]), features_per_output(scaled))
+        sample, count = _typical(scaled, scaled.stencil[0]), features_per_output(scaled)
+        features = orthonormal(network.hidden, sample, count, white=scaled.problem.anchored)
         return cls(scaled, network, features, scaled.residual(network))
 
     def instruments(self, learned: Network, novelty: float) -> Features:
@@ -35,7 +36,7 @@ class LastLayer:
         scaled, features = self.scaled, self.features
         sample = _typical(scaled, scaled.instrument)
         if not scaled.problem.anchored:
-            return orthonormal(learned.hidden, sample, 2 * features_per_output(scaled))
+            return orthonormal(learned.hidden, sample, 2 * features_per_output(scaled), white=False)
         overlap = features(sample).T @ learned.hidden(sample) / len(sample)
         known = features.times(overlap)
         new = orthonormal(lambda z: learned.hidden(z) - known(z), sample, features_per_output(scaled), 1e-4)
@@ -49,9 +50,11 @@ class LastLayer:
     def moments(self, instruments: Features, gram_weight: Tensor | None = None) -> Moments:
         return moments(self.scaled, self.features, instruments, self.residual, gram_weight)
 
+    def changed(self, solution: Solution) -> Sum:
+        return Sum(self.network, self.features.times(solution.coefficients))
+
     def fit(self, solution: Solution, instruments: Features, losses: list[float]) -> Fit:
-        network, change = self.network, self.features.times(solution.coefficients)
-        function = self.scaled.in_caller_units(lambda points: network(points) + change(points))
+        function = self.scaled.in_caller_units(self.changed(solution))
         return Fit(function, tuple(losses), solution.adjoint(self.scaled, instruments))
 
 

@@ -1,124 +1,127 @@
-"""The pairwise loss on a sparse problem: its gradients, its sampler, and coordinates that condition it well."""
+"""The pairwise loss, |Z'W (y - X theta)|^2 + ridge |theta|^2, on any sparse matrices, in memory or in shards."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ivope.iv.prototypes import COARSE_COLUMNS, Design, SparseProblem
+from ivope.iv.networks import generator_for
 from ivope.iv.scaled import row_sampler
 
-PROBES = 8
-PROBE_ROWS = 50_000
-# Outputs share most of their features. Their differences get columns of this relative size.
-DIFFERENCE_SCALE = 0.5
-# The smoothest columns are the slowest to converge, so they are whitened together and given this size.
-COARSE_SCALE = 2.0
+T = TypeVar("T")
 
 
 class Rows(NamedTuple):
-    """Row numbers, with weights that make a sum over them unbiased for the weighted sum over all rows."""
+    """Rows of a linear problem. `x` and `z` have `times`, `transposed_times`, `take` and `cut`, as `csr.Sparse` has."""
 
-    rows: Tensor
+    x: Any
+    z: Any
+    y: Tensor
     weight: Tensor
+    cluster: Tensor | None = None
+
+    def take(self, rows: Tensor, weight: Tensor) -> "Rows":
+        return Rows(self.x.take(rows), self.z.take(rows), self.y[rows], weight)
+
+    def batch(self, start: int, stop: int) -> "Rows":
+        """A run of rows, weighted to stand for them all."""
+        weight = self.weight[start:stop]
+        return Rows(self.x.cut(start, stop), self.z.cut(start, stop), self.y[start:stop], weight * len(self.y) / len(weight))
 
 
+@dataclass(frozen=True, eq=False)
+class Shards:
+    """The rows in pieces, each of them held or a function that loads it. A pass holds one loaded piece at a time."""
+
+    pieces: Sequence[Rows | Callable[[], Rows]]
+    executor: Executor | None = None
+
+    def map(self, work: Callable[..., T], *columns: Iterable[Any]) -> Iterator[T]:
+        """`work(rows, ..)` for each piece, in order."""
+        return (self.executor.map if self.executor else map)(partial(_on_piece, work), self.pieces, *columns)
+
+    def sum(self, work: Callable[[Rows], Sequence[Any]]) -> list[Any]:
+        return reduce(lambda total, more: list(map(operator.add, total, more)), self.map(work))  # type: ignore[arg-type]
+
+
+def _on_piece(work: Callable[..., T], piece: Rows | Callable[[], Rows], *more: Any) -> T:
+    return work(piece if isinstance(piece, Rows) else piece(), *more)
+
+
+class Axes(Protocol):
+    """A linear map from the coordinates that the solver works in to a matrix's own columns."""
+
+    def zeros(self) -> Tensor: ...
+
+    def lift(self, vector: Tensor) -> Tensor: ...
+
+    def lower(self, sums: Tensor) -> Tensor:
+        """The transpose of `lift`."""
+
+    def row_squares(self, matrix: Any) -> Tensor:
+        """Roughly each row's squared norm in these coordinates."""
+
+
+@dataclass(frozen=True, eq=False)
 class PairLoss:
-    """|Z'W (y - X theta)|^2, for theta `[cells, 1 + outputs, p]`: a block that outputs share, then their differences.
+    """The loss in the coordinates of `x_axes` and `z_axes`. Weights are divided by `total`, their sum."""
 
-    Features are white within each cell, and each column of Z'X has about unit norm.
-    """
+    shards: Shards
+    x_axes: Axes
+    z_axes: Axes
+    total: float = 1.0
+    ridge: float = 0.0
 
-    def __init__(self, problem: SparseProblem, generator: torch.Generator) -> None:
-        self.problem, self.generator = problem, generator
-        self.every = self.some = Rows(torch.arange(len(problem.y), device=problem.y.device), problem.weight)
-        if len(problem.y) > PROBE_ROWS:
-            drawn = row_sampler(problem.weight, generator)(PROBE_ROWS).sort().values
-            self.some = Rows(drawn, problem.weight.new_full((PROBE_ROWS,), 1 / PROBE_ROWS))
+    def moments(self, theta: Tensor) -> tuple[Tensor, float]:
+        """Z'W (X theta - y), and the mean squared residual. One pass."""
+        sums, squares = self.shards.sum(partial(_moments, self.x_axes.lift(theta)))
+        return self.z_axes.lower(sums) / self.total, float(squares) / self.total
 
-        squares = torch.stack([self._pulled(self._noise(problem.z), self.some) ** 2 for _ in range(PROBES)]).mean(0)
-        self.scale = (squares + 1e-3 * squares.mean()).rsqrt() * (squares > 0)
-        width = self.scale.shape[2]
-        self.coarse_cells = min(problem.coarse_cells, COARSE_COLUMNS // width)
-        self.mixing = torch.eye(self.coarse_cells * width, dtype=squares.dtype, device=squares.device)
-        if self.coarse_cells:
-            self._whiten_coarse_columns()
-
-    def _whiten_coarse_columns(self) -> None:
-        columns = []
-        for unit in self.mixing:
-            theta = torch.zeros_like(self.scale)
-            theta[: self.coarse_cells, 0] = unit.view(self.coarse_cells, -1)
-            columns.append(self._moments(theta, self.some).flatten())
-        design = torch.stack(columns)
-        curvature, axes = torch.linalg.eigh(design @ design.T)
-        self.mixing = COARSE_SCALE * axes * (curvature.clamp(min=0) + 1e-4).rsqrt()
-
-    def _mixed(self, theta: Tensor, mixing: Tensor) -> Tensor:
-        coarse, theta = theta[: self.coarse_cells, 0], theta.clone()
-        theta[: self.coarse_cells, 0] = (mixing @ coarse.flatten()).view_as(coarse)
-        return theta
-
-    def table(self, theta: Tensor) -> Tensor:
-        """The coefficients on local coordinates."""
-        return _lifted(self.problem.x, self.scale * self._mixed(theta, self.mixing))
-
-    def _moments(self, theta: Tensor, batch: Rows, y: Tensor | float = 0.0) -> Tensor:
-        """Z'W (X theta - y)."""
-        excess = self.problem.x.times(batch.rows, self.table(theta)) - y
-        return _lowered(self.problem.z, self.problem.z.transposed_times(batch.rows, batch.weight * excess))
-
-    def _pulled(self, moments: Tensor, batch: Rows) -> Tensor:
-        """X'W Z moments, before the columns are scaled."""
-        pull = batch.weight * self.problem.z.times(batch.rows, _lifted(self.problem.z, moments))
-        return _lowered(self.problem.x, self.problem.x.transposed_times(batch.rows, pull))
-
-    def _gradient(self, moments: Tensor, batch: Rows) -> Tensor:
-        return self._mixed(self.scale * self._pulled(moments, batch), self.mixing.T)
-
-    def at(self, theta: Tensor) -> tuple[float, Tensor]:
-        """The loss and half its gradient, on all rows."""
-        moments = self._moments(theta, self.every, self.problem.y)
-        return float(moments.square().sum()), self._gradient(moments, self.every)
+    def gradient(self, theta: Tensor, moments: Tensor) -> Tensor:
+        """Half the gradient. One pass."""
+        (sums,) = self.shards.sum(partial(_pulled, self.z_axes.lift(moments)))
+        return self.x_axes.lower(sums) / self.total + self.ridge * theta
 
     def change(self, move: Tensor, left: Rows, right: Rows) -> Tensor:
-        """What `move` adds to that half gradient, from every pair between two batches."""
-        return self._gradient(self._moments(move, right), left)
+        """What `move` adds to that half gradient, from every pair between two batches whose weights add up to 1."""
+        moments = self.z_axes.lower(right.z.transposed_times(right.weight * right.x.times(self.x_axes.lift(move))))
+        return self.x_axes.lower(_pulled(self.z_axes.lift(moments), left)[0]).add_(move, alpha=self.ridge)
 
-    def curvature(self) -> float:
-        """The top eigenvalue, by power iteration."""
-        vector = self._noise(self.problem.x)
-        for _ in range(10):
-            vector = self.change(vector / vector.norm(), self.some, self.some)
-        return float(vector.norm())
+    def samples(self, counts: Sequence[int], generator: torch.Generator) -> Iterator[tuple[Rows, float]]:
+        """So many rows of each shard, in random order, and that shard's part of the mean of |z| |x|.
 
-    def sampler(self, size: int) -> Callable[[], Rows]:
-        """Batches drawn in proportion to w |z| |x|, or all the rows if they are no more than a batch."""
-        if len(self.every.rows) <= size:
-            return lambda: self.every
-        x, z, (rows, weight) = self.problem.x, self.problem.z, self.every
-        # A row's product with a random vector has its norm as its spread.
-        x_squares = torch.stack([x.times(rows, self.table(self._noise(x))) ** 2 for _ in range(PROBES)]).sum(0)
-        z_squares = torch.stack([z.times(rows, _lifted(z, self._noise(z))) ** 2 for _ in range(PROBES)]).sum(0)
-        sizes = (x_squares * z_squares).sqrt()
-        chance = sizes / (sizes @ weight) * 0.9 + 0.1
-        pool = row_sampler(chance * weight, self.generator)(128 * size).view(128, size).sort().values
-        batches = [Rows(drawn, 1 / (size * chance[drawn])) for drawn in pool]
-        order = np.random.default_rng(self.generator.initial_seed())
-        return lambda: batches[order.integers(len(batches))]
-
-    def _noise(self, design: Design) -> Tensor:
-        return _lowered(design, design.zeros()).normal_(generator=self.generator)
+        A row is drawn in proportion to w |z| |x|, and weighted by the inverse of that propensity. With standardised
+        instruments, each of them then has about as many rows in the sample, however rare it is.
+        """
+        seeds = torch.randint(2**62, (len(counts),), generator=generator, device=generator.device).tolist()
+        return self.shards.map(partial(_sample, self.x_axes, self.z_axes, self.total), counts, seeds)
 
 
-def _lifted(design: Design, theta: Tensor) -> Tensor:
-    """`[cells, 1 + outputs, p]`, a shared block and then differences, as a table on local coordinates."""
-    return (theta[:, :1] + DIFFERENCE_SCALE * theta[:, 1:]) @ design.whitening.mT
+def _moments(coefficients: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    excess = rows.x.times(coefficients).sub_(rows.y)
+    weighted = rows.weight * excess
+    return rows.z.transposed_times(weighted), weighted @ excess
 
 
-def _lowered(design: Design, table: Tensor) -> Tensor:
-    """The transpose of `_lifted`."""
-    white = table @ design.whitening
-    return torch.cat([white.sum(1, keepdim=True), DIFFERENCE_SCALE * white], 1)
+def _pulled(coefficients: Tensor, rows: Rows) -> tuple[Tensor]:
+    return (rows.x.transposed_times(rows.z.times(coefficients).mul_(rows.weight)),)
+
+
+def _sample(x_axes: Axes, z_axes: Axes, total: float, rows: Rows, count: int, seed: int) -> tuple[Rows, float]:
+    sizes = x_axes.row_squares(rows.x).mul_(z_axes.row_squares(rows.z)).sqrt_()
+    mean, mass = float(sizes @ rows.weight) / total, float(rows.weight.sum()) / total
+    chance = sizes.mul_(0.9 / (mean or 1)).add_(0.1 / (mass or 1))
+    propensity, generator = chance.mul_(rows.weight), generator_for(seed, sizes.device)
+    propensity *= count / (float(propensity.sum()) or 1)
+    if count < len(propensity):
+        drawn = row_sampler(propensity, generator)(count)
+    else:
+        # With room for every row, each gets a whole number of copies, and the sample's sums are exact.
+        drawn = torch.repeat_interleave(propensity.round_().clamp_(min=1).long())
+        drawn = drawn[torch.randperm(len(drawn), generator=generator, device=generator.device)]
+    return rows.take(drawn, rows.weight[drawn] / (total * propensity[drawn]).clamp(min=1e-300)), mean

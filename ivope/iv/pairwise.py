@@ -4,95 +4,102 @@ That loss is a sum over pairs of rows. A step takes every pair between two impor
 X_I' Z_I (Z_J' d_J), for the cost of their non-zeros. No matrix of features by features is ever formed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ivope import progress
+from ivope.errors import InputError
+from ivope.iv.block_axes import block_loss
+from ivope.iv.descent import Epoch, Iterative, descend
 from ivope.iv.estimator import Estimator
 from ivope.iv.fit import Fit
 from ivope.iv.kernels import Blocks
 from ivope.iv.pair_loss import PairLoss
+from ivope.iv.pair_sampler import adagrad
 from ivope.iv.prototypes import Design, SparseProblem, sparse_features
 from ivope.iv.scaled import Scaled, floats
+from ivope.iv.sketch import Sketch, recency
 from ivope.iv.table import Table
 
-# How far the target may move in the second half of the steps, in the problem's scale.
+# How far the target may move in the last third of the epochs, in the problem's scale.
 SETTLED = 0.05
+FEATURE_EPOCHS = 20
+TABLE_EPOCHS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pairwise(Estimator):
-    """Steps with a control variate and momentum.
+class Pairwise(Iterative, Estimator):
+    """Steps with Nesterov's momentum, and with each epoch's full gradient as a control variate.
 
     Attributes:
-        prototypes: the most prototypes at the finest resolution. Few rows, or many columns or outputs, get fewer.
-        epochs: full gradients, each the control variate for the next `steps_per_epoch` steps.
-        batch: rows on each side of a step's pairs.
-        rate: the step, over the loss's greatest curvature. It is cut whenever the loss jumps.
-        momentum_share: Nesterov's momentum.
+        sampler: `instrument` is the paper's, one pair a step with AdaGrad, and `uniform` is its baseline.
+        rate: the step, over the loss's greatest curvature; or AdaGrad's, over a typical coefficient.
+        prototypes: the most at the finest resolution, where the features are not given.
     """
 
     name: ClassVar[str] = "pairwise"
 
+    sampler: Literal["batches", "instrument", "uniform"] = "batches"
+    rate: float = 0.7
     prototypes: int = 48
-    epochs: int = 40
-    steps_per_epoch: int = 15
-    batch: int = 4096
-    rate: float = 0.5
-    momentum_share: float = 0.97
+
+    def descent(self, loss: PairLoss, sketch: Callable[[], Sketch], generator: torch.Generator) -> Iterator[Epoch]:
+        if self.sampler != "batches":
+            return adagrad(loss, self.sampler, self.rate, generator)
+        sample = sketch()
+
+        def steps(epoch: Epoch, length: float) -> Tensor:
+            rate, count = self.rate / sample.curvature, sample.count(length)
+            move = mean = velocity = -rate * epoch.gradient
+            batches = sample.batches(count)
+            for run in range(2, count + 1):
+                velocity = run / (run + 3) * velocity
+                change = loss.change(move + velocity, next(batches), next(batches))
+                velocity = velocity.sub_(change.add_(epoch.gradient), alpha=rate)
+                move = move + velocity
+                mean = mean.lerp(move, recency(run))
+            return mean
+
+        return descend(loss, steps)
 
     def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
         fits = []
         for scaled in problems:
             features, instruments = sparse_features(scaled, self.prototypes, generator)
-            table, losses, converged = self._descend(SparseProblem.of(scaled, features, instruments), generator)
+            problem = SparseProblem.of(scaled, features, instruments)
+            table, losses, converged = self._solve(problem, self.epochs or FEATURE_EPOCHS, generator)
             fits.append(Fit(scaled.in_caller_units(partial(features.evaluate, table)), losses, None, converged))
         return fits
 
     def _fit_table(self, table: Table, generator: torch.Generator) -> Fit:
-        solution, losses, converged = self._descend(_indicators(table, generator.device), generator, patience=25)
+        problem = _indicators(table, generator.device)
+        solution, losses, converged = self._solve(problem, self.epochs or TABLE_EPOCHS, generator)
         values = (solution[0] + solution[1:]).flatten().cpu().numpy() * table.problem.scale
         return table.fit(values * (table.mass > 0), losses, converged)
 
-    def _descend(
-        self, problem: SparseProblem, generator: torch.Generator, patience: int = 1
+    def _solve(
+        self, problem: SparseProblem, epochs: int, generator: torch.Generator
     ) -> tuple[Tensor, tuple[float, ...], bool]:
         """Returns the table of coefficients, the loss at each epoch, and whether the target had settled."""
-        loss = PairLoss(problem, generator)
-        draw = loss.sampler(self.batch)
-        rate = self.rate / loss.curvature()
-        theta = velocity = torch.zeros_like(loss.scale)
-        best, targets, run = theta, [], 0
-        losses: list[float] = []
-        for _ in progress.steps("pairwise steps", self.epochs * patience):
-            value, full_gradient = loss.at(theta)
-            if losses and not value < 2 * min(losses):
-                theta, velocity, rate, run = best, 0 * velocity, rate / 2, 0
-                continue
-            if losses and value > losses[-1]:
-                velocity, run = 0 * velocity, 0
-            if value <= min(losses, default=value):
-                best = theta
-            losses.append(value)
-            targets.append(float((problem.target * loss.table(best)).sum()))
-            if value <= 1e-14 * losses[0]:
-                return loss.table(best), tuple(losses), True
-            anchor = theta
-            for _ in range(self.steps_per_epoch):
-                run += 1
-                momentum = min(run / (run + 3), self.momentum_share ** (1 / patience))
-                ahead = theta + momentum * velocity
-                change = loss.change(ahead - anchor, draw(), draw())
-                velocity = momentum * velocity - rate * (full_gradient + change)
-                theta = theta + velocity
-        settled = np.ptp(targets[-max(8, len(targets) // 2) :]) < SETTLED and min(losses) < 0.5 * losses[0]
-        return loss.table(best), tuple(losses), bool(settled)
+        if self.sampler != "batches":
+            raise InputError(f"the {self.sampler} sampler is for ivope.regress; leave Pairwise's sampler out here")
+        loss = block_loss(problem, generator, self.ridge or 0.0)
+        descent = self.descent(loss, partial(Sketch.of_all, loss, generator), generator)
+        losses, targets = [], []
+        for _, epoch in zip(progress.steps("pairwise steps", epochs + 1), descent, strict=False):
+            table = loss.x_axes.lift(epoch.theta)
+            losses.append(epoch.loss)
+            targets.append(float((problem.target * table).sum()))
+            if epoch.loss <= 1e-14 * losses[0]:
+                return table, tuple(losses), True
+        settled = np.ptp(targets[-max(2, len(targets) // 3) :]) < SETTLED and losses[-1] < 0.5 * losses[0]
+        return table, tuple(losses), bool(settled)
 
 
 def _indicators(table: Table, device: torch.device) -> SparseProblem:

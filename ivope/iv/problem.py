@@ -28,11 +28,16 @@ class Remembers:
 class Points(Remembers):
     """Points `[n, d]`. Problems that hold the same `Points` share their whitening and features.
 
-    `pixels` marks the columns that belong to images, and so have one unit.
+    Attributes:
+        pixels: marks the columns that belong to images, and so have one unit.
+        white: whether they are float32 and ready for a solver as they are.
+        shape: of the input to a caller's own network, which the first columns hold.
     """
 
     values: np.ndarray
     pixels: np.ndarray | None = None
+    white: bool = False
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +65,7 @@ class Problem(Remembers):
         treatment: X as the caller knows it, for display.
         redraw: from row numbers, a seed for the density and a torch generator to those rows, evenly weighted, with
             treatment and outcome drawn from their density given z.
+        controlled: in a plain problem, how many of the first columns are treatments that control functions can serve.
     """
 
     stencil: Stencil
@@ -71,6 +77,7 @@ class Problem(Remembers):
     preference: np.ndarray | None = None
     treatment: Callable[[], np.ndarray] | None = None
     redraw: Callable[[np.ndarray, int, Any], "Problem"] | None = None
+    controlled: int = 0
 
     @property
     def anchored(self) -> bool:

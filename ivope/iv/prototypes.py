@@ -89,14 +89,20 @@ class Design:
         cells, width, _ = self.whitening.shape
         return self.whitening.new_zeros(cells, self.terms[0].coefficients.shape[1], width)
 
-    def times(self, rows: Tensor, table: Tensor) -> Tensor:
-        first, *others = (kernels.gather(blocks, rows, table) for blocks in self.terms)
+    def take(self, rows: Tensor | slice) -> "Design":
+        return Design([Blocks(*(part[rows] for part in blocks)) for blocks in self.terms], self.whitening)
+
+    def cut(self, start: int, stop: int) -> "Design":
+        return self.take(slice(start, stop))
+
+    def times(self, table: Tensor) -> Tensor:
+        first, *others = (kernels.gather(blocks, table) for blocks in self.terms)
         return sum(others, first)
 
-    def transposed_times(self, rows: Tensor, values: Tensor) -> Tensor:
+    def transposed_times(self, values: Tensor) -> Tensor:
         table = self.zeros()
         for blocks in self.terms:
-            kernels.scatter(blocks, rows, values, table)
+            kernels.scatter(blocks, values, table)
         return table
 
 
@@ -121,8 +127,8 @@ class SparseProblem:
 
 
 def mean_row(design: Design) -> Tensor:
-    rows = torch.arange(len(design.terms[0].cells), device=design.whitening.device)
-    return design.transposed_times(rows, torch.full_like(rows, 1 / len(rows), dtype=torch.float64))
+    count = len(design.terms[0].cells)
+    return design.transposed_times(design.whitening.new_full((count,), 1 / count))
 
 
 def sparse_features(scaled: Scaled, most: int, generator: torch.Generator) -> tuple[Prototypes, Prototypes]:

@@ -12,6 +12,7 @@ from ivope.iv.problem import Points, Problem, Term
 from ivope.iv.whitening import Whitener, chunks
 
 Function = Callable[[Tensor], Tensor]
+EVERY = slice(None)
 
 
 class Part(NamedTuple):
@@ -22,6 +23,9 @@ class Part(NamedTuple):
 
 
 def whitener_of(points: Points) -> Whitener:
+    if points.white:
+        width = points.values.shape[1]
+        return points.derived("whitener", lambda: Whitener(np.zeros(width, np.float32), np.ones(width, np.float32)))
     return points.derived("whitener", lambda: Whitener.of(points.values, points.pixels))
 
 
@@ -78,18 +82,37 @@ class Scaled:
         """Points of one of its parts, drawn by weight."""
         return part.points[row_sampler(self.weight, generator)(count)]
 
-    def residual(self, function: Function) -> Tensor:
+    def residual(self, function: Function, rows: Tensor | slice = EVERY) -> Tensor:
         """y - stencil(function) `[n]`."""
-        return self.y - sum((in_chunks(function, part.points) * part.coefficients).sum(1) for part in self.stencil)
+        terms = (in_chunks(function, points[rows]) * coefficients[rows] for points, coefficients in self.stencil)
+        return self.y[rows] - sum(term.sum(1) for term in terms)
 
-    def in_caller_units(self, function: Function) -> Callable[[np.ndarray], np.ndarray]:
-        whitener, level, scale, device = self.whitener, self.level, self.scale, self.device
+    def in_caller_units(self, function: Function) -> "Restored":
+        return Restored(function, self.whitener, self.level, self.scale, self.device)
 
-        def restored(points: np.ndarray) -> np.ndarray:
-            outputs = in_chunks(function, torch.from_numpy(whitener(points)).to(device))
-            return level + scale * outputs.cpu().numpy().astype(np.float64)
 
-        return restored
+@dataclass(frozen=True, eq=False)
+class Restored:
+    """A function in standard units, on the caller's points and in the caller's units."""
+
+    function: Function
+    whitener: Whitener
+    level: float
+    scale: float
+    device: torch.device
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        outputs = in_chunks(self.function, torch.from_numpy(self.whitener(points)).to(self.device))
+        return self.level + self.scale * outputs.cpu().numpy().astype(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    first: Function
+    second: Function
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return self.first(points) + self.second(points)
 
 
 def floats(array: np.ndarray, device: torch.device) -> Tensor:

@@ -6,15 +6,26 @@ import numpy as np
 import torch
 
 from ivope import progress
-from ivope.iv.networks import Networks
+from ivope.iv.networks import Encoder, Networks
 from ivope.iv.optimizers import Soap
 from ivope.iv.scaled import Part, Scaled, batches, floats
 
 
-def new_networks(parts: Sequence[Part], width: int, generator: torch.Generator) -> Networks:
-    """A network for each part, from its points to its outputs."""
-    sizes = parts[0].points.shape[-1], width, width, parts[0].coefficients.shape[-1]
-    return Networks.new(len(parts), sizes, generator, alike=True)
+def new_networks(
+    parts: Sequence[Part],
+    width: int,
+    generator: torch.Generator,
+    module: torch.nn.Module | None = None,
+    shape: tuple[int, ...] | None = None,
+) -> Networks:
+    """A network for each part, from its points to its outputs. `module` first turns inputs of `shape` into features."""
+    points, outputs = parts[0].points, parts[0].coefficients.shape[-1]
+    if module is None:
+        return Networks.new(len(parts), (points.shape[-1], width, width, outputs), generator, alike=True)
+    encoder = Encoder.of(module, shape or points.shape[-1:], generator.device)
+    layers = encoder.layers()
+    head = Networks.new(1, (encoder(layers, points[None, :2]).shape[2], width, width, outputs), generator)
+    return Networks(layers + head.layers, encoder)
 
 
 def temporal_networks(

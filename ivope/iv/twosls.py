@@ -42,9 +42,8 @@ class TwoSLS(Estimator):
         ridges = self.ridge1 / len(scaled), self.ridge2 / len(scaled)
         solution = solve(_moments(scaled, sparse), scaled.problem.outputs, *ridges)
         table = _table(solution.coefficients.T, features.whitening)
-        rows = torch.arange(len(scaled), device=scaled.device)
         assert solution.dual is not None
-        adjoint = sparse.z.times(rows, _table(solution.dual, instruments.whitening)) * scaled.emphasis
+        adjoint = sparse.z.times(_table(solution.dual, instruments.whitening)) * scaled.emphasis
         return Fit(scaled.in_caller_units(partial(features.evaluate, table)), solution.losses, adjoint.cpu().numpy())
 
 
@@ -71,11 +70,11 @@ def _moments(scaled: Scaled, sparse: SparseProblem) -> Moments:
 
     single = z._replace(coefficients=torch.ones_like(z.coefficients[:, :1]).contiguous())
     rows_of = dict(class_chunks(scaled, len(scaled)))
-    every = torch.arange(len(scaled), device=scaled.device)
-    by_class = [rows_of.get(label, every[:0]) for label in range(z.coefficients.shape[1])]
+    none = torch.arange(0, device=scaled.device)
+    by_class = [rows_of.get(label, none) for label in range(z.coefficients.shape[1])]
     return Moments(
         gram=torch.stack([block([single], left, rows) for rows in by_class]),
         cross=torch.stack([block(sparse.x.terms, sparse.x.whitening, rows) for rows in by_class]),
-        response=_white(sparse.z.transposed_times(every, sparse.weight * sparse.y), left),
+        response=_white(sparse.z.transposed_times(sparse.weight * sparse.y), left),
         target=_white(sparse.target, sparse.x.whitening).flatten(),
     )

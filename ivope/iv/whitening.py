@@ -24,7 +24,10 @@ def chunks(n: int, width: int) -> list[slice]:
 
 @dataclass(frozen=True, eq=False)
 class Whitener:
-    """An affine map onto the leading principal components of the standardised columns."""
+    """An affine map onto the leading principal components of the standardised columns.
+
+    A `matrix` of one axis stands for a diagonal one.
+    """
 
     mean: np.ndarray
     matrix: np.ndarray
@@ -52,11 +55,12 @@ class Whitener:
 
     @property
     def size(self) -> int:
-        return self.matrix.shape[1]
+        return self.matrix.shape[-1]
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         """`[n, d]` to float32 `[n, size]`."""
         white = np.empty((len(points), self.size), np.float32)
         for part in chunks(len(points), points.shape[1]):
-            white[part] = (points[part] - self.mean) @ self.matrix
+            centred = points[part] - self.mean
+            white[part] = centred @ self.matrix if self.matrix.ndim == 2 else centred * self.matrix
         return white

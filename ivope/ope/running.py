@@ -3,19 +3,17 @@
 import copy
 import dataclasses
 import math
-import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, as_completed
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 import torch
 
 from ivope import executors, progress, shipping
 from ivope.errors import InputError
+from ivope.iv.isolation import isolated, seed_globals
 from ivope.ope import diagnostics
 from ivope.ope.estimators import Method, find
 from ivope.ope.log import Log
@@ -26,44 +24,9 @@ from ivope.ope.transitions import Transitions
 # Policies are fitted together, as many as keep their working arrays near this many numbers.
 MOST_TOGETHER = 8
 NUMBERS_TOGETHER = 5 * 10**7
-# The networks are small, and more threads only add waiting.
-MOST_THREADS = 8
 
 Outcome = tuple[Finding, float]  # with its seconds
 Outcomes = dict[tuple[str, str], Outcome]  # by policy and estimator
-
-
-@contextmanager
-def isolated(seed: int) -> Iterator[None]:
-    """Seeds the global generators, which a user's policy may draw from, then restores them and the threads."""
-    python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()  # noqa: NPY002
-    # NumPy's idle threads would spin against torch's.
-    numpy_pools = threadpoolctl.ThreadpoolController().select(internal_api="openblas")
-    try:
-        with (
-            torch.random.fork_rng(_gpus()),
-            numpy_pools.limit(limits=1),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
-            _seed_globals(seed)
-            torch.set_num_threads(min(threads, MOST_THREADS))
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
-        torch.set_num_threads(threads)
-
-
-def _gpus() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-
-
-def _seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
-    for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in _gpus())):
-        generator.manual_seed(seed)
 
 
 def outcomes_of(
@@ -100,9 +63,9 @@ def _timed(name: str, method: Method, studies: Sequence[Study]) -> list[Outcome]
         with progress.stage(f"{name}: {', '.join(study.policy.name for study in studies)}"):
             # What a policy draws from the global generators must not depend on which estimators ran before.
             for study in studies:
-                _seed_globals(study.seed)
+                seed_globals(study.seed)
                 _ = study.problem
-            _seed_globals(studies[0].seed ^ 1)
+            seed_globals(studies[0].seed ^ 1)
             findings = find(method, studies)
             findings = [diagnostics.with_final_checks(*pair) for pair in zip(findings, studies, strict=True)]
     except InputError:

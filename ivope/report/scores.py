@@ -124,7 +124,7 @@ def replay_tables(frame: pd.DataFrame) -> list[Table]:
 @_for_each_size
 def gym_tables(frame: pd.DataFrame) -> list[Table]:
     def summary(rows: pd.DataFrame) -> str:
-        logs = rows.groupby(LOG)
+        logs = rows.groupby(LOG[1:])
         allowed = np.maximum(0.02 * logs.truth.transform(np.ptp), 0.01 * rows.truth.abs())
         ordered = list(logs.raw_value.rank()) == list(logs.truth.rank())
         return f"{rows.error.mean():.3g} / {(rows.error / allowed).max():.2g}" + " (misordered)" * (not ordered)

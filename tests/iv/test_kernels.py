@@ -32,10 +32,11 @@ def test_kernels_match_dense_products(version, seed, outputs, width):
     rows, table, weight = rng.integers(40, size=25), rng.normal(size=dense.shape[1:]), rng.normal(size=40)
     index, close = torch.from_numpy(rows), {"rtol": 1e-4, "atol": 1e-4}
 
-    found = gather(blocks, index, torch.from_numpy(table))
+    taken = kernels.Blocks(*(part[index] for part in blocks))
+    found = gather(taken, torch.from_numpy(table))
     np.testing.assert_allclose(found, np.einsum("ncaj,caj->n", dense[rows], table), **close)
     total = torch.from_numpy(table.copy())
-    scatter(blocks, index, torch.from_numpy(weight[rows]), total)
+    scatter(taken, torch.from_numpy(weight[rows]), total)
     np.testing.assert_allclose(total, table + np.einsum("ncaj,n->caj", dense[rows], weight[rows]), **close)
     total = torch.zeros(CELLS, CELLS, 2, outputs * width, dtype=torch.float64)
     products(left, blocks, index, torch.from_numpy(weight), total)

@@ -64,11 +64,11 @@ def load(source: Any, **options: Any) -> "Transitions":
 
     settings = Options.of(options)
     if isinstance(settings.initial_obs, str | os.PathLike):
-        with _naming(settings.initial_obs):
+        with naming(settings.initial_obs):
             starts = _reader("npz.read_npy")(Path(settings.initial_obs), settings)
         settings = dataclasses.replace(settings, initial_obs=starts)
     if isinstance(source, str | os.PathLike):
-        with _naming(source):
+        with naming(source):
             return finish(_read_path(Path(source).expanduser(), settings), settings)
     if isinstance(source, Transitions) and all(value is None for value in options.values()):
         return source
@@ -81,7 +81,7 @@ def _reader(name: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def _naming(path: Any) -> Iterator[None]:
+def naming(path: Any) -> Iterator[None]:
     """Turns any failure to read `path` into an error that names it."""
     try:
         yield
@@ -91,8 +91,19 @@ def _naming(path: Any) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error}") from None
     except (OSError, *_DAMAGE) as error:
         cause = error.strerror if isinstance(error, OSError) and error.errno else None
-        cause = cause or f"it is cut off, damaged or not a log ({type(error).__name__}: {error!s:.300})"
+        cause = cause or f"it is cut off, damaged or another kind of file ({type(error).__name__}: {error!s:.300})"
         raise InputError(f"cannot read {path}: {cause}") from error
+
+
+def opening_bytes(path: Path) -> bytes:
+    """The start of a file, which shows its kind."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise InputError("it is a pipe or a device; save the data to a file first")
+    with path.open("rb") as file:
+        opening = file.read(8)
+    if not opening:
+        raise InputError("the file is empty")
+    return opening
 
 
 def _read_path(path: Path, options: Options) -> "Steps":
@@ -102,12 +113,7 @@ def _read_path(path: Path, options: Options) -> "Steps":
             raise InputError("there is no such file, folder or local Minari dataset; nothing is downloaded")
     if path.is_dir():
         return _reader("minari.read_folder")(path, options)
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise InputError("it is a pipe or a device; save the log to a file first")
-    with path.open("rb") as file:
-        opening = file.read(8)
-    if not opening:
-        raise InputError("the file is empty")
+    opening = opening_bytes(path)
     if opening.startswith(b"\x93NUMPY"):
         raise InputError("it holds a single array; save obs, action, reward and the end flags together with np.savez")
     by_suffix = "sb3.read_pickle" if path.suffix in (".pkl", ".pickle") else "text.read_text"

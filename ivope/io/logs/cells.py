@@ -18,7 +18,7 @@ _OTHER_MARK = {".": ",", ",": "."}
 
 
 def missing(name: str, row: int) -> InputError:
-    return InputError(f"{name!r} is empty or NaN at row {row} (counting from 0); fill it in or drop that episode")
+    return InputError(f"{name!r} is empty or NaN at row {row} (counting from 0); fill it in or drop that row, or in a log its episode")
 
 
 def trimmed(column: Any) -> Any:
@@ -114,8 +114,12 @@ def _matches(column: Any, pattern: str) -> np.ndarray:
     return np.array(pc.match_substring_regex(column, pattern), dtype=bool)
 
 
+def blank(column: Any) -> Any:
+    return pc.is_in(pc.utf8_lower(column), pa.array(_BLANKS, column.type))
+
+
 def _refuse_blanks(column: Any, name: str) -> None:
-    row = pc.index(pc.is_in(pc.utf8_lower(column), pa.array(_BLANKS, column.type)), True).as_py()
+    row = pc.index(blank(column), True).as_py()
     if row >= 0:
         raise missing(name, row)
 

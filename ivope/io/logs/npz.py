@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -28,13 +29,9 @@ def read_npz(path: Path, options: Options) -> Steps:
         def afford(names: list[str]) -> None:
             budget = Budget(options)
             for name in names:
-                with archive.open(f"{name}.npy") as entry:
-                    budget.spend(_declared_bytes(entry, name))
+                budget.spend(array_bytes(archive, name))
 
-        def read(name: str) -> np.ndarray:
-            with archive.open(f"{name}.npy") as entry:
-                return npy.read_array(entry, allow_pickle=False)
-
+        read = partial(read_array, archive)
         if HEADER in available:
             options.refuse_columns("a log saved by ivope")
             afford(available)
@@ -42,6 +39,16 @@ def read_npz(path: Path, options: Options) -> Steps:
         plan = choose(available, options)
         afford([name for choice in plan.values() for name in members(choice)])
         return from_columns(available, plan, read, options)
+
+
+def array_bytes(archive: zipfile.ZipFile, name: str) -> int:
+    with archive.open(f"{name}.npy") as entry:
+        return _declared_bytes(entry, name)
+
+
+def read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as entry:
+        return npy.read_array(entry, allow_pickle=False)
 
 
 def read_npy(path: Path, options: Options) -> np.ndarray:

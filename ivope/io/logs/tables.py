@@ -28,7 +28,7 @@ def read_parquet(path: Path, options: Options) -> Steps:
         plan = choose(schema.names, options)
         Budget(options).check(parquet_bytes(file, _used(plan)))
         # Text is read whole, since ids and decimal marks are judged by the whole column.
-        text = file.read([name for name in _used(plan) if _is_text(schema.field(name).type) or not rows])
+        text = file.read([name for name in _used(plan) if is_text(schema.field(name).type) or not rows])
         read_text, text_names = column_reader(text, plan, options), set(text.column_names)
 
         def read(name: str) -> Any:
@@ -94,7 +94,7 @@ def _holds_arrays(column: Any) -> bool:
 
 def column_reader(table: pa.Table, plan: dict[str, Choice], options: Options, separator: str = ",") -> Any:
     """A function from a column's name to its array."""
-    text_names = {field.name for field in table.schema if _is_text(field.type)}
+    text_names = {field.name for field in table.schema if is_text(field.type)}
     text = {name: cells.trimmed(table[name]) for name in _used(plan) if name in text_names}
     numeric = {name: column for name, column in text.items() if name != plan.get("episode")}
     decimal = options.decimal or cells.decimal_mark(numeric, separator)
@@ -126,7 +126,7 @@ def to_numpy(column: Any, name: str, first_row: int = 0) -> Any:
             place = pc.index(column.flatten().is_null(), True).as_py()
             raise cells.missing(name, first_row + place // lengths[0])
         items = column.flatten()
-        if _is_text(items.type):
+        if is_text(items.type):
             items = cells.trimmed(items)
             items = pa.array(cells.numbers(items, name, cells.decimal_mark({name: items}, ",")))
         values = to_numpy(items, name)
@@ -136,7 +136,7 @@ def to_numpy(column: Any, name: str, first_row: int = 0) -> Any:
     return column.to_numpy(zero_copy_only=False)
 
 
-def _is_text(kind: pa.DataType) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
 

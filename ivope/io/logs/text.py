@@ -26,6 +26,13 @@ _BLOCK_BYTES = 1 << 24
 
 
 def read_text(path: Path, options: Options) -> Steps:
+    rewards = [options.reward] if options.reward else list(USUAL["reward"])
+    table, separator = read_cells(path, options, rewards, spelled("reward"))
+    return read_table(table, options, separator)
+
+
+def read_cells(path: Path, options: Options, landmarks: list[str], option: str) -> tuple[pa.Table, str]:
+    """The table and its separator. Its header holds one of the names in `landmarks`, which `option` sets."""
     budget = Budget(options)
     budget.check(path.stat().st_size)
     try:
@@ -39,11 +46,8 @@ def read_text(path: Path, options: Options) -> Steps:
         ) from None
     head = content[:_BLOCK_BYTES].to_pybytes()
     if head.lstrip().startswith(b"{") or {".json", ".jsonl", ".ndjson"} & set(path.suffixes):
-        table, separator = _json_lines(content), ","
-    else:
-        table, separator = _delimited(content, head, options)
-    del content
-    return read_table(table, options, separator)
+        return _json_lines(content), ","
+    return _delimited(content, head, landmarks, option)
 
 
 def _utf8(path: Path, encoding: str, budget: Budget) -> pa.Buffer:
@@ -66,10 +70,10 @@ def _json_lines(content: pa.Buffer) -> pa.Table:
         ) from None
 
 
-def _delimited(content: pa.Buffer, head: bytes, options: Options) -> tuple[pa.Table, str]:
+def _delimited(content: pa.Buffer, head: bytes, landmarks: list[str], option: str) -> tuple[pa.Table, str]:
     """The rows below the header that are not blank, with every cell as text."""
     lines = list(islice(io.BytesIO(head), _HEAD_LINES))
-    line, separator, names = _header((each.decode(errors="replace") for each in lines), options)
+    line, separator, names = _header((each.decode(errors="replace") for each in lines), landmarks, option)
     ragged = []
 
     def skip_blank(row: Any) -> str:
@@ -79,7 +83,7 @@ def _delimited(content: pa.Buffer, head: bytes, options: Options) -> tuple[pa.Ta
 
     below = content[sum(map(len, lines[: line + 1])) :]
     if not below.size:
-        raise InputError("the log has no rows below its header")
+        raise InputError("it has no rows below its header")
     places = [str(place) for place in range(len(names))]
     try:
         table = pyarrow.csv.read_csv(
@@ -99,21 +103,21 @@ def _delimited(content: pa.Buffer, head: bytes, options: Options) -> tuple[pa.Ta
     return (table if pc.all(filled).as_py() else table.filter(filled)).rename_columns(names), separator
 
 
-def _header(lines: Iterable[str], options: Options) -> tuple[int, str, list[str]]:
-    """The header is the widest early line that names a reward, which passes over titles and shows the separator."""
-    rewards = {plain(name) for name in ([options.reward] if options.reward else USUAL["reward"])}
+def _header(lines: Iterable[str], landmarks: list[str], option: str) -> tuple[int, str, list[str]]:
+    """The header is the widest early line with a landmark, which passes over titles and shows the separator."""
+    wanted = set(map(plain, landmarks))
     widest: list[str] = []
     found = []
     for number, line in enumerate(lines):
         for rank, separator in enumerate(_SEPARATORS):
             names = [name.strip() for name in next(csv.reader([line], delimiter=separator), [])]
             widest = max(widest, names, key=len) if separator != " " else widest
-            if len(names) >= 3 and rewards & set(map(plain, names)):
+            if len(names) >= 3 and wanted & set(map(plain, names)):
                 found.append((separator == " ", -sum(map(bool, names)), number, rank, names))
     if not found:
         raise InputError(
-            f"none of its first {_HEAD_LINES} lines is a header with a column {options.reward or 'reward'!r}; add a "
-            f"header, or name the column with {spelled('reward')}. The widest line holds {listed(widest)}"
+            f"none of its first {_HEAD_LINES} lines is a header with a column {landmarks[0]!r}; add a "
+            f"header, or name the column with {option}. The widest line holds {listed(widest)}"
         )
     *_, number, rank, names = min(found)
     return number, _SEPARATORS[rank], names

@@ -32,12 +32,15 @@ class OnnxGraph:
             self._session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # the runtime's errors have no common class
             raise InputError(f"cannot read {path}: it is cut off, damaged or not an ONNX model ({error})") from None
-        self._inputs = self._session.get_inputs()
+        self._inputs, self._path = self._session.get_inputs(), path
         if not self._inputs or not all(node.shape for node in self._inputs):
             raise InputError(f"{path} has no input with a batch axis; export it on a batch of observations")
         self._output = self._session.get_outputs()[0].name
         batch = self._inputs[0].shape[0]
         self._fixed_batch = batch if isinstance(batch, int) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnnxGraph, (self._path,)
 
     def __call__(self, obs: Observations) -> np.ndarray:
         feed, total = self._feed(obs), count(obs)

@@ -1,0 +1,82 @@
+"""`ivope regress FILE --y .. --x .. --z ..`: causal regression on a table."""
+
+import argparse
+import json
+import warnings
+from pathlib import Path
+
+from ivope import progress
+from ivope.cli import executor_options, log_options, wandb_options
+from ivope.errors import InputError
+from ivope.files import atomic_path, check_writable
+
+_COLUMNS = {
+    "y": "the outcome",
+    "x": "the treatments",
+    "z": "the instruments",
+    "covariates": "exogenous columns, which join both the treatments and the instruments",
+    "weight": "row weights",
+    "cluster": "labels, for clustered standard errors",
+    "categorical": "columns of numbers that are labels; columns of words are so already",
+}
+_SETTINGS = "estimator", "intercept", "bootstrap", "stream", "seed", "device", "decimal", "encoding", "max_gb"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="CSV, TSV, JSON Lines or Parquet files, or shards, or their folder")
+    column = parser.add_argument_group("columns", "Separate names by spaces or commas; * matches anything.").add_argument
+    for name, meaning in _COLUMNS.items():
+        column(f"--{name}", action="extend", nargs="+", default=[], metavar="NAME", help=meaning)
+    names = "2sls, pairwise, rowwise, lbfgs, deep_pairwise, dfiv, kiv, deepgmm, agmm or deepiv"
+    add("--estimator", default="auto", metavar="NAME", help=f"auto (the default), {names}")
+    add("--no-intercept", dest="intercept", action="store_false", help="fit a linear model through the origin")
+    add("--bootstrap", type=int, default=0, metavar="N", help="standard errors from N Bayesian-bootstrap fits")
+    add("--stream", action="store_true", help="hold one piece of the data at a time (default: for large files)")
+    add("--seed", type=int, default=0, help="the same seed gives the same result (default: 0)")
+    add("--device", default="auto", help="auto, cpu or cuda[:N] (default: auto)")
+    add("--json", action="store_true", help="print the result document instead of a table")
+    add("--out", metavar="FILE", help="also save the result document")
+    add("--table", metavar="FILE", help="also save every coefficient, as CSV")
+    add("--save", metavar="FILE", help="also save the fit, for ivope.Regression.load")
+    add("--plot", metavar="FILE", help="also draw the first treatment's curve, as .png, .svg or .pdf")
+    log_options.add_text_arguments(parser.add_argument_group("reading the table"))
+    executor_options.add_arguments(parser)
+    wandb_options.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    for path in filter(None, (args.out, args.table, args.save, args.plot)):
+        check_writable(path)
+        if any(Path(path).resolve() == Path(file).resolve() for file in args.files):
+            raise InputError(f"{path} is also an input, and would be overwritten; give another path")
+    if args.plot and Path(args.plot).suffix not in (".png", ".svg", ".pdf"):
+        raise InputError("--plot takes a .png, .svg or .pdf file")
+    from ivope.io.regression_files import regress_files
+    from ivope.regression.fitting import RegressionWarning
+
+    columns = {key: [name for word in getattr(args, key) for name in word.split(",") if name] for key in _COLUMNS}
+    settings = {name: getattr(args, name) for name in _SETTINGS}
+    with progress.showing(), executor_options.opened(args) as executor, warnings.catch_warnings():
+        warnings.simplefilter("ignore", RegressionWarning)  # the summary shows them
+        fit = regress_files(args.files, **columns, **settings, executor=executor)
+    document = fit.to_dict() if args.json or args.out or args.wandb else {}
+    try:
+        if args.save:
+            fit.save(args.save)
+        if args.out:
+            with atomic_path(args.out) as scratch:
+                scratch.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    finally:
+        print(json.dumps(document, indent=1) if args.json else fit)
+    if args.table:
+        if not fit.linear:
+            raise InputError(f"--table needs coefficients, and {fit.chosen} has none; add --estimator 2sls")
+        from ivope.report.exports import csv
+
+        with atomic_path(args.table) as scratch:
+            scratch.write_bytes(csv(fit.to_frame().reset_index()))
+    if args.plot:
+        fit.plot(args.plot)
+    wandb_options.publish(args, document)
+    return 0

@@ -1,0 +1,128 @@
+"""Tables on disk, as pieces of a regression: Parquet a batch at a time, and text whole."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+
+from ivope.errors import InputError
+from ivope.io.logs import cells
+from ivope.io.logs.limits import Budget
+from ivope.io.logs.names import listed, plain
+from ivope.io.logs.options import Options, spelled
+from ivope.io.logs.tables import is_text, parquet_bytes
+from ivope.io.logs.text import read_cells
+from ivope.regression.categories import is_list, is_number, mostly_numbers
+
+BATCH_CELLS = 2**23
+FLAGS = ["true", "false", "yes", "no"]
+
+
+class TableReader:
+    """The first table settles which columns each argument takes, and which of them are categories."""
+
+    def __init__(self, wanted: dict[str, Sequence[str]], categorical: Sequence[str], options: Options) -> None:
+        self.wanted, self.categorical, self.options = wanted, categorical, options
+        self.plan: dict[str, list[str]] = {}
+        self.labels: dict[str, bool] = {}
+
+    def tables(self, path: Path, is_parquet: bool, budget: Budget | None) -> Iterator[pa.Table]:
+        """The wanted columns, as numbers or categories. `budget` counts what the caller will hold."""
+        if not is_parquet:
+            table, separator = read_cells(path, self.options, list(self.wanted["y"]), spelled("y"))
+            table = table.select(self._columns(table.column_names))
+            if budget:
+                budget.spend(table.nbytes)
+            yield self._typed(table, separator)
+            return
+        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            names = self._columns(file.schema_arrow.names)
+            size = parquet_bytes(file, names)
+            if budget:
+                budget.spend(size)
+            rows = max(1000, min(2**20, 8 * BATCH_CELLS * file.metadata.num_rows // max(size, 1)))
+            for batch in file.iter_batches(rows, columns=names):
+                yield self._typed(pa.table(batch).select(names), ",")
+
+    def piece(self, table: pa.Table) -> dict[str, Any]:
+        piece = {argument: table.select(names) for argument, names in self.plan.items()}
+        return piece | ({"cluster": piece["cluster"][0].to_pandas()} if "cluster" in piece else {})
+
+    def _columns(self, available: list[str]) -> list[str]:
+        """This file's names for the planned columns."""
+        if not self.plan:
+            self.plan = {key: _matched(names, available, key) for key, names in self.wanted.items() if names}
+            self.labels = dict.fromkeys(_matched(self.categorical, available, "categorical"), True)
+            _check_roles(self.plan)
+        return [_named(name, available, "first file") for name in self._used]
+
+    @property
+    def _used(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self.plan.values() for name in names))
+
+    def _typed(self, table: pa.Table, separator: str) -> pa.Table:
+        columns = dict(zip(self._used, (column.combine_chunks() for column in table.columns), strict=True))
+        text = {name: cells.trimmed(column) for name, column in columns.items() if is_text(column.type)}
+        single = {name for key in ("y", "weight") for name in self.plan.get(key, ())}
+        regressors = {name for key, names in self.plan.items() if key != "cluster" for name in names}
+        for name, column in columns.items():
+            words = name in text and (pa.types.is_dictionary(column.type) or not _holds_numbers(text[name]))
+            self.labels.setdefault(name, name not in single and (words or (name in text and name not in regressors)))
+        numeric = {name: column for name, column in text.items() if not self.labels[name]}
+        decimal = self.options.decimal or cells.decimal_mark(numeric, separator)
+        for name, column in columns.items():
+            if name in numeric:
+                columns[name] = _numbers(numeric[name], name, decimal)
+            elif self.labels[name] and not is_list(column.type):
+                labels = cells.trimmed(column)
+                columns[name] = pc.if_else(pc.equal(labels, ""), None, labels).dictionary_encode()
+            elif is_number(column.type) and name in regressors:
+                columns[name] = column.cast(pa.float64(), safe=False)
+        return pa.table(columns)
+
+
+def _holds_numbers(text: Any) -> bool:
+    filled = text.filter(pc.invert(cells.blank(text)))
+    return mostly_numbers(filled) or bool(pc.all(pc.is_in(pc.utf8_lower(filled), pa.array(FLAGS, text.type))).as_py())
+
+
+def _numbers(text: Any, name: str, decimal: str) -> pa.Array:
+    try:
+        values = cells.numbers(text, name, decimal)
+    except InputError as error:
+        raise InputError(f"{error}; or name a column of labels in {spelled('categorical')}") from None
+    if values.ndim > 1:
+        raise InputError(f"{name!r} holds lists of numbers; give each number a column of its own")
+    return pa.array(values, pa.float64(), safe=False)
+
+
+def _matched(patterns: Sequence[str], available: list[str], option: str) -> list[str]:
+    found = []
+    for pattern in patterns:
+        wild = [] if pattern in available or "*" not in pattern else [n for n in available if fnmatchcase(n, pattern)]
+        found += wild or [_named(pattern, available, spelled(option))]
+    return list(dict.fromkeys(found))
+
+
+def _named(name: str, available: list[str], source: str) -> str:
+    matches = [n for n in available if n == name] or [n for n in available if plain(n) == plain(name)]
+    if len(matches) != 1:
+        count = f"{len(matches)} columns" if matches else "no column"
+        raise InputError(f"it has {count} named {name!r}, from {source}; its columns are {listed(available)}")
+    return matches[0]
+
+
+def _check_roles(plan: dict[str, list[str]]) -> None:
+    roles: dict[str, str] = {}
+    for key in ("y", "x", "z", "covariates"):
+        for name in plan.get(key, ()):
+            if roles.setdefault(name, key) != key:
+                raise InputError(
+                    f"{name!r} is in both {roles[name]} and {key}; give it one role. A covariate joins x and z by itself"
+                )
+    if len(plan.get("cluster", ())) > 1:
+        raise InputError(f"{spelled('cluster')} names {len(plan['cluster'])} columns; give one")

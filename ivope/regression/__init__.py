@@ -1,0 +1,1 @@
+"""Plain causal regression, on the solvers that evaluate policies."""

@@ -1,0 +1,102 @@
+"""`auto` on dense input: the simplest model whose moments hold as well as any other's."""
+
+from dataclasses import replace
+
+import numpy as np
+import scipy.special
+import torch
+
+from ivope.iv.dfiv import DFIV
+from ivope.iv.estimator import Estimator, Settings
+from ivope.iv.first_stage import FirstStage
+from ivope.iv.focus import prepared
+from ivope.iv.kiv import KIV
+from ivope.iv.pair_loss import Shards
+from ivope.iv.scaled import Scaled, floats
+from ivope.iv.training import HELD_OUT_SHARE, MARGIN, MOST_HELD_OUT, violation
+from ivope.iv.twosls import TwoSLS
+from ivope.regression import linear
+from ivope.regression.answer import Answer
+from ivope.regression.inputs import Inputs
+from ivope.regression.nonlinear import MAX_NUMBERS, Prepared, checked
+from ivope.regression.points import FEW_COLUMNS
+from ivope.regression.totals import Totals
+
+MOST_COLUMNS = 64
+LEAST_ROWS = 200
+TEST_ROWS = 30_000
+# The line is given up if its moments fail a test at this level.
+LEVEL = 0.002
+
+
+def is_open(inputs: Inputs) -> bool:
+    """Whether the model need not be linear."""
+    layout, rows = inputs.layout, np.count_nonzero(inputs.weight)
+    encodings = layout.z, *layout.regressors
+    small = sum(encoding.width for encoding in encodings) <= MOST_COLUMNS
+    images = any(len(encoding.shape) > 1 for encoding in encodings)
+    fits = rows >= LEAST_ROWS and rows * sum(encoding.width for encoding in encodings) <= MAX_NUMBERS
+    linear_only = any(e.sparse for e in encodings) or layout.x.categorical or inputs.cluster is not None
+    return fits and layout.intercept and not linear_only and (small or images or _is_wide(inputs))
+
+
+def _is_wide(inputs: Inputs) -> bool:
+    return inputs.layout.x.width > max(FEW_COLUMNS, inputs.layout.z.width)
+
+
+def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Answer]:
+    inputs = checked(inputs)
+    whole, candidates = Prepared.of(inputs), list[Estimator]([DFIV(), KIV()])
+    scaled = prepared(whole.problem, device)
+    if len(inputs.layout.shift) + inputs.layout.z.width <= MOST_COLUMNS and not _is_wide(inputs):
+        line = _line(inputs, seed)
+        # A line that z itself cannot identify may yet be identified by functions of z.
+        if not line.flags or whole.first_stage.flags:
+            if (chance := _line_holds(scaled)) > LEVEL or whole.first_stage.identified is False:
+                return TwoSLS(), _because(line, f"Nothing in the data speaks against a line (p = {chance:.2g}).")
+            candidates.insert(0, TwoSLS())
+
+    order = np.random.default_rng(seed).permutation(len(inputs.y))
+    held, rest = np.split(order, [min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(order)))])
+    training, test = inputs.where(np.sort(rest)), inputs.where(held)
+    part, rows = Prepared.of(training), torch.from_numpy(held).to(device)
+    tests, weight = FirstStage.of(scaled).tests(rows), scaled.weight[rows] / scaled.weight[rows].mean()
+    scores = {}
+    for method in candidates:
+        answer = _line(training, seed) if isinstance(method, TwoSLS) else part.solve(method, seed, device)
+        residual = (test.y - answer.function(test.beside_covariates(test.x))) / whole.problem.scale
+        scores[method] = violation(tests, weight, floats(np.nan_to_num(residual, nan=1e9), device))
+    least, noise = min(scores.values())
+    # The line has failed a test on all the rows, so it must win outright.
+    method = next(m for m in candidates if scores[m][0] <= least + MARGIN * noise * (not isinstance(m, TwoSLS)))
+    shown = ", ".join(f"{m.name} {score / (noise or 1) / (tests.shape[1] + 1):.3g}" for m, (score, _) in scores.items())
+    answer = line if isinstance(method, TwoSLS) else whole.solve(method, seed, device)
+    return method, _because(answer, f"Moment violations on held-out rows, where noise alone gives 1: {shown}.")
+
+
+def _line(inputs: Inputs, seed: int) -> Answer:
+    shards = Shards([inputs.rows()])
+    return linear.solve(TwoSLS(), Totals.of(inputs.layout, shards), shards, seed, torch.device("cpu"))[1]
+
+
+def _line_holds(scaled: Scaled) -> float:
+    """The p-value of Hansen's J test of a linear model, with smooth functions of z as its instruments."""
+    first = FirstStage.of(scaled)
+    rows = first.order[:TEST_ROWS]
+    tests, root = first.tests(rows), scaled.weight[rows, None].double().sqrt()
+    columns = torch.cat([scaled.stencil[0].points[rows], scaled.y[rows, None]], 1).double()
+    columns = root * (columns - (root.square() * columns).sum(0) / root.square().sum())
+    if (freedom := tests.shape[1] - columns.shape[1] + 1) < 1:
+        return 1.0
+    for step in range(2):
+        moments = tests.T @ columns
+        theta = torch.cat([-torch.linalg.pinv(moments[:, :-1], rtol=1e-6) @ moments[:, -1], moments.new_ones(1)])
+        if step == 0:
+            # The floor is float32's rounding, so that an exact line passes.
+            scores = tests * ((columns @ theta).square() + 1e-10).sqrt()[:, None]
+            tests = torch.linalg.solve_triangular(torch.linalg.cholesky(scores.T @ scores), tests.T, upper=False).T
+    return float(scipy.special.chdtrc(freedom, float((moments @ theta).square().sum())))
+
+
+def _because(answer: Answer, why: str) -> Answer:
+    return replace(answer, notes=[why, *answer.notes])

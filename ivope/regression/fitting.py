@@ -1,0 +1,145 @@
+"""`regress`: from the caller's arguments to a fitted regression."""
+
+import numbers
+import time
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ivope.errors import InputError, unknown
+from ivope.iv.deepgmm import AGMM, DeepGMM
+from ivope.iv.deepiv import DeepIV
+from ivope.iv.devices import checked_seed, device_named
+from ivope.iv.dfiv import DFIV
+from ivope.iv.estimator import Settings
+from ivope.iv.isolation import MOST_THREADS, isolated
+from ivope.iv.kiv import KIV
+from ivope.iv.lbfgs import LBFGS
+from ivope.iv.pair_loss import Shards
+from ivope.iv.pairwise import Pairwise
+from ivope.iv.rowwise import Rowwise
+from ivope.iv.training import LeastSquares
+from ivope.iv.twosls import TwoSLS
+from ivope.iv.whitening import spread_rows
+from ivope.regression import choice, linear, nonlinear
+from ivope.regression.answer import Answer
+from ivope.regression.deep_pairwise import DeepPairwise
+from ivope.regression.inputs import Clusters, Inputs, Layout, Piece
+from ivope.regression.linear import LinearMethod
+from ivope.regression.result import Regression
+from ivope.regression.totals import Totals
+
+METHODS: dict[str, Any] = {
+    kind.name: kind for kind in (TwoSLS, Pairwise, Rowwise, LBFGS, DeepPairwise, DFIV, KIV, DeepGMM, AGMM, DeepIV, LeastSquares)
+}
+PLOT_ROWS = 3000
+# On less data a second thread only waits.
+ONE_THREAD_NUMBERS = 100_000
+
+
+class RegressionWarning(UserWarning):
+    """A fit was returned that should not be trusted. Its `flags` say the same."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A regression's settings, checked before any data is read. `method` is None for `auto`."""
+
+    method: Any
+    intercept: bool
+    bootstrap: int
+    seed: int
+    device: str
+    began: float = field(default_factory=time.perf_counter)
+
+    @classmethod
+    def of(cls, estimator: Any, intercept: Any, bootstrap: Any, seed: Any, device: Any) -> "Request":
+        name = estimator if isinstance(estimator, str) else getattr(estimator, "name", None)
+        if name not in ("auto", *METHODS) or not isinstance(estimator, str | Settings):
+            raise unknown("estimator", estimator, ["auto", *METHODS])
+        method = None if name == "auto" else METHODS[name]() if isinstance(estimator, str) else estimator
+        if not isinstance(bootstrap, numbers.Integral) or int(bootstrap) < 0 or bootstrap == 1:
+            raise InputError(f"bootstrap is {bootstrap!r}; give a number of fits, such as 100, or 0 for none")
+        if intercept not in (True, False):
+            raise InputError(f"intercept is {intercept!r}; give True or False")
+        device_named(device)
+        request = cls(method, bool(intercept), int(bootstrap), checked_seed(seed), str(device))
+        if not request.linear and (bootstrap or not intercept):
+            raise InputError(f"bootstrap and intercept=False are for linear models; leave them out for {name}")
+        return request
+
+    @property
+    def linear(self) -> bool:
+        """Whether the model may be linear."""
+        return self.method is None or isinstance(self.method, LinearMethod)
+
+    def fit(self, piece: Piece) -> Regression:
+        layout = Layout.of(lambda: iter([piece]), self.intercept)
+        inputs = Inputs.of(layout, piece, Clusters())
+        device = device_named(self.device, len(inputs.y) * len(layout.shift))
+        threads = MOST_THREADS if len(inputs.y) * len(layout.shift) > ONE_THREAD_NUMBERS else 1
+        if self.method is None and not self.bootstrap and choice.is_open(inputs):
+            with isolated(self.seed, threads):
+                fit = self._finished(layout, len(inputs.y), *choice.best(inputs, self.seed, device))
+        elif self.linear:
+            fit = self.fit_linear(layout, Shards([inputs.rows()]))
+        else:
+            with isolated(self.seed, threads):
+                solve = DeepPairwise.solve if isinstance(self.method, DeepPairwise) else nonlinear.solve
+                fit = self._finished(layout, len(inputs.y), self.method, solve(self.method, inputs, self.seed, device))
+        if len(layout.shift) > choice.MOST_COLUMNS:
+            return fit
+        return replace(fit, sample={"inputs": inputs.where(spread_rows(len(inputs.y), PLOT_ROWS))})
+
+    def fit_linear(self, layout: Layout, shards: Shards) -> Regression:
+        totals = Totals.of(layout, shards)
+        device = device_named(self.device, totals.entries)
+        method, answer = linear.solve(self.method, totals, shards, self.seed, device, self.bootstrap)
+        return self._finished(layout, sum(totals.shard_rows), method, answer)
+
+    def _finished(self, layout: Layout, rows: int, method: Settings, answer: Answer) -> Regression:
+        own = {
+            name: type(value).__name__ if isinstance(value, torch.nn.Module) else getattr(value, "item", lambda v=value: v)()
+            for name, value in method.get_params().items()
+        }
+        asked = {name: getattr(self, name) for name in ("intercept", "bootstrap", "seed", "device")}
+        estimator, seconds = self.method.name if self.method else "auto", time.perf_counter() - self.began
+        return Regression(
+            estimator, method.name, layout.x, layout.covariates, answer, rows, seconds, asked | {method.name: own}
+        )
+
+
+def warned(fit: Regression) -> Regression:
+    """For callers who read only the coefficients."""
+    for flag in fit.flags:
+        warnings.warn(flag, RegressionWarning, stacklevel=3)
+    return fit
+
+
+def regress(
+    *,
+    x: Any,
+    z: Any,
+    y: Any,
+    covariates: Any = None,
+    weight: Any = None,
+    cluster: Any = None,
+    intercept: bool = True,
+    estimator: Any = "auto",
+    bootstrap: int = 0,
+    seed: int = 0,
+    device: str = "auto",
+) -> Regression:
+    """Fits the effect of the treatment `x` on `y`, with `z` as its instruments.
+
+    Args:
+        x, z, covariates: arrays, data frames, tensors or SciPy sparse matrices. Covariates join both x and z.
+        weight: of each row. Its scale changes nothing.
+        cluster: a label for each row. Standard errors allow for any dependence among rows with one label.
+        estimator: a name, or a configured estimator such as `ivope.LBFGS(ridge=0.01)`.
+        bootstrap: how many Bayesian-bootstrap fits give a linear model's standard errors.
+    """
+    request = Request.of(estimator, intercept, bootstrap, seed, device)
+    return warned(request.fit({"x": x, "z": z, "y": y, "covariates": covariates, "weight": weight, "cluster": cluster}))

@@ -1,0 +1,149 @@
+"""A regression as the `Problem` that kernel and network estimators solve."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ivope.errors import InputError
+from ivope.iv.density import Density
+from ivope.iv.ensemble import Rows, folds
+from ivope.iv.estimator import Estimator
+from ivope.iv.features import nystrom
+from ivope.iv.networks import generator_for
+from ivope.iv.pair_loss import Shards
+from ivope.iv.problem import Points, Problem, Term
+from ivope.iv.scaled import floats, in_chunks
+from ivope.iv.training import LeastSquares
+from ivope.iv.whitening import spread_rows
+from ivope.regression.answer import Answer, weakness
+from ivope.regression.encoding import dense
+from ivope.regression.exact import TwoStage
+from ivope.regression.inputs import Clusters, Inputs, Layout
+from ivope.regression.points import FEW_COLUMNS, OnDense, reducer, standardiser
+from ivope.regression.totals import Totals
+
+LEAST_ROWS = 30
+MAX_NUMBERS = 10**9
+STRENGTH_ROWS = 100_000
+DENSITY_MEMBERS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """The problem, the map from a caller's rows to its points, and what is known of its first stage."""
+
+    problem: Problem
+    on_dense: OnDense
+    first_stage: Answer
+
+    @classmethod
+    def of(cls, inputs: Inputs, method: Any = None) -> "Prepared":
+        inputs, layout = checked(inputs), inputs.layout
+        x, z = dense(inputs.x), dense(inputs.z)
+        own_x, own_z = (getattr(method, name, None) is not None for name in ("treatment_network", "instrument_network"))
+        shared, shared_maps = np.zeros((len(x), 0), np.float32), []
+        if layout.covariates and inputs.covariates is not None:
+            shared_maps = [standardiser(dense(inputs.covariates), layout.covariates.shape)]
+            shared = shared_maps[0](dense(inputs.covariates))
+        z_points = standardiser(z, layout.z.shape)(z)
+        if x.shape[1] > max(FEW_COLUMNS, z.shape[1]) and not isinstance(method, LeastSquares):
+            x_map, moved = reducer(x, layout.x.shape, z_points)
+            first_stage = _wide_first_stage(x_map.size, moved)
+        else:
+            x_map = standardiser(x, layout.x.shape)
+            first_stage = _first_stage(x_map(x), z_points, shared, inputs.weight)
+        on_dense = OnDense([None if own_x else x_map, *shared_maps], [e.width for e in layout.regressors], None)
+        treatment = _term(np.hstack([x if own_x else x_map(x), shared]), layout.x.shape if own_x else None)
+        instrument = _term(np.hstack([z if own_z else z_points, shared]), layout.z.shape if own_z else None)
+        # Regression may start a fit only where the instruments can correct every direction that it uses.
+        size = x.shape[1] if own_x else x_map.size
+        controlled = size * (x.shape[1] <= min(FEW_COLUMNS, z.shape[1]))
+        target = _term(treatment.points.values[:1], None)
+        problem = Problem((treatment,), instrument, inputs.y, inputs.weight / inputs.weight.mean(), target)
+        problem = replace(problem, controlled=controlled, redraw=partial(_redrawn, problem, size))
+        return cls(problem, on_dense, first_stage)
+
+    def solve(self, method: Estimator, seed: int, device: torch.device, problem: Problem | None = None) -> Answer:
+        fit = method.fit(problem or self.problem, seed=seed, device=device)
+        answer = replace(self.first_stage, function=replace(self.on_dense, function=fit.function), curve=list(fit.losses))
+        if isinstance(method, LeastSquares):
+            return Answer(answer.function, notes=["Plain regression ignores z, and is not causal."], curve=answer.curve)
+        if not np.isfinite(fit(self.problem.stencil[0].points.values[:1000])).all():
+            return replace(answer, flags=[*answer.flags, "did not converge. Lower the rate."], converged=False)
+        return answer
+
+
+def solve(method: Estimator, inputs: Inputs, seed: int, device: torch.device) -> Answer:
+    return Prepared.of(inputs, method).solve(method, seed, device)
+
+
+def checked(inputs: Inputs) -> Inputs:
+    """The rows that have weight."""
+    inputs = inputs if inputs.weight.all() else inputs.where(np.flatnonzero(inputs.weight))
+    if (rows := len(inputs.y)) < LEAST_ROWS:
+        raise InputError(f"x, z and y have only {rows} rows with weight; give at least {LEAST_ROWS}, or use 2sls")
+    if (size := rows * (len(inputs.layout.shift) + inputs.layout.z.width)) > MAX_NUMBERS:
+        raise InputError(
+            f"x, z and covariates would fill {size:,} numbers, and a dense model takes {MAX_NUMBERS:,}; use "
+            "deep_pairwise or a linear estimator"
+        )
+    for name in ("z", "x"):
+        values = dense(getattr(inputs, name))
+        if (values.max(0) == values.min(0)).all():
+            raise InputError(f"{name} is constant, so no effect can be seen; give a column that varies")
+    return inputs
+
+
+def _term(points: np.ndarray, shape: tuple[int, ...] | None) -> Term:
+    return Term(Points(points.astype(np.float32, copy=False), white=True, shape=shape), np.ones((len(points), 1)))
+
+
+def _wide_first_stage(directions: int, moved: bool) -> Answer:
+    note = f"x is wider than z. The fit uses the {directions} directions of it that z predicts, and is flat in the rest."
+    fault = "not identified: the instruments move x no more than chance would. Use other instruments, or more rows."
+    return Answer(None, [] if moved else [fault], [note], identified=None if moved else False)
+
+
+def _first_stage(x: np.ndarray, z: np.ndarray, shared: np.ndarray, weight: np.ndarray) -> Answer:
+    """The stronger of two linear first stages, on z and on its powers and products, given a flexible fit of `shared`."""
+    some = spread_rows(len(x), STRENGTH_ROWS)
+    x, z, shared, weight = x[some], z[some], shared[some], weight[some]
+    few = z[:, :8].clip(-4, 4)
+    richer = np.hstack([z, few**2, few**3, *(few * column[:, None] for column in shared.T[:8])])
+    if shared.shape[1]:
+        points = torch.from_numpy(shared)
+        shuffled = points[torch.randperm(len(points), generator=generator_for(0, points.device))]
+        shared = np.hstack([shared, in_chunks(nystrom(shuffled, min(40, len(x) // 20 + 1)), points)[:, 1:].numpy()])
+    found = []
+    for columns in (z, richer):
+        piece = {"x": x, "z": columns, "y": weight, "covariates": shared if shared.shape[1] else None, "weight": weight}
+        layout = Layout.of(partial(iter, [piece]), True)
+        shards = Shards([Inputs.of(layout, piece, Clusters()).rows()])
+        found.append(TwoStage(Totals.of(layout, shards), shards).first_stage())
+    identified, flags, diagnostics = max(found, key=lambda own: (own[0], own[2]["first_stage_f"]))
+    flags = flags if not identified else weakness(min(v for name, v in diagnostics.items() if name.endswith("_f")))
+    return Answer(None, flags, [], diagnostics, identified=None if identified else False)
+
+
+def _redrawn(problem: Problem, size: int, rows: np.ndarray, seed: int, generator: torch.Generator) -> Problem:
+    """Those rows, with their first `size` columns and y drawn from their joint density given z."""
+    device, treatment, z = generator.device, problem.stencil[0].points, problem.instrument.points.values
+
+    def learn() -> Density:
+        own = generator_for(seed, device)
+        targets = np.column_stack([treatment.values[:, :size], (problem.y - problem.level) / problem.scale])
+        training = Rows(floats(z, device), floats(targets, device), floats(problem.weight, device), folds(len(z), own))
+        resolution = torch.full((size + 1,), 1e-4, device=device)
+        settings: dict[str, Any] = {"members": DENSITY_MEMBERS, "hidden": (64, 64), "steps": 1200, "least_spread": 0.01}
+        return Density.fit(training, resolution, "learning x given z", **settings, generator=own)
+
+    density, rows = problem.derived(("density", seed, device), learn), rows[: len(rows) - len(rows) % DENSITY_MEMBERS]
+    with torch.no_grad():
+        drawn = density.draw(floats(z[rows], device).unflatten(0, (DENSITY_MEMBERS, -1)), generator).flatten(0, 1)
+    values = drawn.cpu().numpy()
+    stencil = (_term(np.hstack([values[:, :size], treatment.values[rows, size:]]), treatment.shape),)
+    y = problem.level + problem.scale * values[:, size].astype(np.float64)
+    return Problem(stencil, _term(z[rows], None), y, np.ones(len(rows)), problem.target)

@@ -1,0 +1,59 @@
+"""A fitted curve beside plain regression's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from ivope.errors import InputError
+from ivope.files import PathLike, atomic_path
+from ivope.iv.isolation import isolated
+from ivope.iv.training import LeastSquares
+from ivope.regression import nonlinear
+from ivope.regression.encoding import dense
+from ivope.regression.inputs import Clusters, Inputs, Layout
+
+AVERAGED_ROWS = 300
+
+
+def curves(fit: Any, data: dict[str, Any] | None, column: int, path: PathLike | None) -> Figure:
+    """Each curve is the mean prediction over the rows, with that column of x set and the other columns as they are."""
+    if not data or not ("inputs" in data or {"x", "y"} <= data.keys()):
+        raise InputError("this fit keeps no rows to plot; pass x=, y= and any covariates= to plot")
+    if not 0 <= column < fit.x.width:
+        raise InputError(f"column is {column}; give 0 to {fit.x.width - 1}")
+    inputs = data.get("inputs")
+    if inputs is None:
+        piece = data | {"z": data["x"]}
+        outcome = Layout.of(lambda: iter([piece]), True).y
+        inputs = Inputs.of(Layout(fit.x, fit.x, outcome, fit.covariates, True), piece, Clusters())
+    matrix = dense(inputs.beside_covariates(inputs.x))
+    grid = np.linspace(*np.quantile(matrix[:, column], [0.005, 0.995]), 100)
+    figure = Figure(figsize=(6.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.scatter(matrix[:, column], inputs.y, s=5, color="0.75", linewidths=0, label="data")
+    for label, function, style in (
+        (f"{fit.chosen}, causal", fit.answer.function, "-"),
+        ("plain regression, confounded", _plain(fit, inputs, matrix), "--"),
+    ):
+        rows = np.tile(matrix[:: -(-len(matrix) // AVERAGED_ROWS)], (len(grid), 1, 1))
+        rows[..., column] = grid[:, None]
+        axes.plot(grid, function(rows.reshape(-1, matrix.shape[1])).reshape(len(grid), -1).mean(1), style, label=label)
+    axes.set_xlabel(fit.x.names[column], parse_math=False)
+    axes.set_ylabel(inputs.layout.y.names[0], parse_math=False)
+    axes.legend(frameon=False)
+    if path is not None:
+        with atomic_path(path) as scratch:
+            figure.savefig(scratch, dpi=110)
+    return figure
+
+
+def _plain(fit: Any, inputs: Inputs, matrix: np.ndarray) -> Any:
+    if not fit.linear:
+        with isolated(0):
+            return nonlinear.solve(LeastSquares(), inputs, 0, torch.device("cpu")).function
+    mean, level = np.average(matrix, 0, inputs.weight), np.average(inputs.y, 0, inputs.weight)
+    root = np.sqrt(inputs.weight)
+    coef = np.linalg.lstsq(root[:, None] * (matrix - mean), root * (inputs.y - level))[0]
+    return lambda rows: (rows - mean) @ coef + level
