@@ -18,6 +18,9 @@ from ivope.ope.log import Log, checked_gamma
 from ivope.ope.policies import Policy
 from ivope.ope.result import Result
 
+# Roughly what a policy's problem holds for each row.
+NUMBERS_PER_ROW = 16
+
 
 def evaluate(
     data: Any,
@@ -42,14 +45,12 @@ def evaluate(
         executor: any `concurrent.futures` executor, to run estimators and batches of policies side by side.
     """
     executor = checked_executor(executor)
-    methods, seed, gamma, place = (
-        methods_named(estimator),
-        checked_seed(seed),
-        checked_gamma(gamma),
-        device_named(device),
-    )
+    methods, seed, gamma = methods_named(estimator), checked_seed(seed), checked_gamma(gamma)
+    device_named(device)
     with isolated(seed):
-        return run(load(data), _named(policies), methods, gamma, seed, place, executor)
+        log, named = load(data), _named(policies)
+        place = device_named(device, NUMBERS_PER_ROW * len(log) * len(named))
+        return run(log, named, methods, gamma, seed, place, executor)
 
 
 def select(

@@ -1,9 +1,9 @@
 """The cell of the policy benchmarks: one estimator on one setting's logs, beside the true values."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from ivope.bench import gym_cases
 from ivope.bench.case import Case
@@ -13,9 +13,6 @@ from ivope.bench.regimes import ROWS, load_cases
 from ivope.bench.truth import tabular_estimate
 from ivope.errors import InputError, unknown
 from ivope.ope.result import Result
-
-if TYPE_CHECKING:
-    from ivope.ope.estimators import Method
 
 _ESTIMATE = ("value", "raw_value", "low", "high", "status", "flags")
 _DATA_MODULES = ("agent", "case", "choice", "dqn", "gym_*", "network", "recipe", "regimes", "rollouts", "truth")
@@ -54,16 +51,18 @@ class Choice:
         listed = ", ".join(f"{name}={value}" for name, value in self.settings)
         return f"{self.name}({listed})" if listed else self.name
 
-    def method(self) -> "Method":
+    def method(self, kinds: Mapping[str, Any] | None = None) -> Any:
+        """One of `kinds`, which are by default the estimators of a policy's value."""
         from ivope.ope.estimators import METHODS
 
-        if self.name not in METHODS:
-            raise unknown("estimator", self.name, METHODS)
-        known = [field.name for field in dataclasses.fields(METHODS[self.name])]
+        kinds = kinds or METHODS
+        if self.name not in kinds:
+            raise unknown("estimator", self.name, kinds)
+        known = [field.name for field in dataclasses.fields(kinds[self.name])]
         for name, _ in self.settings:
             if name not in known:
                 raise InputError(f"{self.name} has no setting {name!r}; it has {', '.join(known) or 'none'}")
-        return METHODS[self.name](**dict(self.settings))  # type: ignore[arg-type]
+        return kinds[self.name](**dict(self.settings))
 
 
 @dataclass(frozen=True)

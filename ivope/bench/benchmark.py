@@ -27,10 +27,10 @@ def benchmark(
 
     Args:
         suites: the name of a preset, such as `quick`, or several. With none, the grid is the product of the axes.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        device: `cpu`, which `auto` also means at these sizes, `cuda` or `cuda:N`.
         executor: any `concurrent.futures` executor. The rows are the same with any, but for their `seconds`.
-        axes: `tasks`, `noises`, `regimes`, `estimators`, `seeds` and `rows`, each one value or several, and
-            `first_seed`.
+        axes: `tasks`, `noises`, `regimes`, `estimators`, `seeds` and `rows`, each one value or several;
+            `first_seed`; and `images`, the path of the dSprites archive.
     """
     grid, executor = Grid.of({"suites": suites, **axes}), executors.checked_executor(executor)
     cells, device = cells_of(grid), _device(str(device), executor)
@@ -38,7 +38,7 @@ def benchmark(
     return {
         "format": FORMAT,
         "kind": "benchmark",
-        "grid": grid.to_dict(),
+        "grid": grid.to_dict() | ({"images": Path(grid.images).name} if grid.images else {}),
         "machine": {
             "cpu": _processor(),
             "cores": executors.cores(),
@@ -67,21 +67,13 @@ def to_json(document: dict[str, Any]) -> str:
 
 def _device(name: str, executor: Executor | None) -> str:
     """Settled without torch where possible, as loading it would take longer than reading a cached grid."""
-    if name == "cpu" or (name == "auto" and not _has_cuda_driver()):
+    if name in ("cpu", "auto"):
         return "cpu"
     if executors.dask_client(executor) and re.fullmatch(r"cuda(:\d+)?", name):
         return "cuda:0" if name == "cuda" else name  # the workers may have GPUs that this machine lacks
     from ivope.iv.devices import device_named
 
     return str(device_named(name))
-
-
-def _has_cuda_driver() -> bool:
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return "rocm" in versions()["torch"]
-    return True
 
 
 def _processor() -> str:

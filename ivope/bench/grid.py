@@ -30,6 +30,7 @@ class Grid:
     seeds: tuple[int, ...] = ()
     rows: tuple[int, ...] = ()
     first_seed: int = 0
+    images: str | None = None
 
     @classmethod
     def of(cls, asked: Mapping[str, Any]) -> "Grid":
@@ -47,11 +48,13 @@ class Grid:
         for name, given in asked.items():
             if name == "first_seed":
                 axes[name] = _whole("the first seed", given, 0, MAX_SEED - 100)
+            elif name == "images":
+                axes[name] = str(given)
             elif name in checks:
                 several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
                 axes[name] = tuple(dict.fromkeys(map(checks[name], given if several else [given])))
             else:
-                raise unknown("grid key", name, [*checks, "first_seed"])
+                raise unknown("grid key", name, [*checks, "first_seed", "images"])
         grid = cls(**axes)
         if grid.seeds and grid.first_seed:
             raise InputError("both seeds and a first seed were given; list the seeds, or give only the first")
@@ -107,5 +110,9 @@ def _choice(asked: Any) -> Choice:
         raise InputError(f'an estimator is a name, or a table such as {{name = "dfiv", steps = 4000}}; got {asked!r}')
     choice = Choice(name, tuple(sorted(settings.items())))
     if settings or name not in ("auto", *FIVE, *OTHERS):
-        choice.method()  # refuses what is wrong, but loads torch
+        # This refuses what is wrong, but loads torch.
+        from ivope.ope.estimators import METHODS
+        from ivope.regression import fitting
+
+        choice.method(METHODS | fitting.METHODS)
     return choice

@@ -6,6 +6,9 @@ import numpy as np
 
 from ivope.bench.tasks import N_ACTIONS
 
+# Hidden layers of this many rows stay in the processor's cache.
+CHUNK_ROWS = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class QPolicy:
@@ -23,6 +26,8 @@ class QPolicy:
 
     def greedy(self, obs: np.ndarray) -> np.ndarray:
         """The action with the greatest Q-value, [n]."""
+        if len(obs) > CHUNK_ROWS:
+            return np.concatenate([self.greedy(obs[at : at + CHUNK_ROWS]) for at in range(0, len(obs), CHUNK_ROWS)])
         signal = np.asarray(obs, np.float32)
         for depth, layer in enumerate(self.layers):
             if depth:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 
-from ivope.bench import gym_cases
+from ivope.bench import causal_cells, gym_cases
 from ivope.bench.accuracy import Choice, PolicyCell, Setting
 from ivope.bench.cell import Cell
 from ivope.bench.grid import OTHERS, Grid
@@ -65,6 +65,9 @@ SUITES: dict[str, Callable[[Grid], Iterable[Cell]]] = {
     "replay": lambda grid: _block(grid, "replay", ["auto", *FIVE, *OTHERS]),
     "gym": lambda grid: _block(grid, "good", ["auto", "model", "fqe", "kiv", "2sls"], GYM_ROWS),
     "calibration": _calibration,
+    "demand": causal_cells.demand_cells,
+    "low-dimensional": causal_cells.low_dimensional_cells,
+    "dsprites": causal_cells.sprite_cells,
     "grid": _grid,
 }
 
@@ -79,6 +82,10 @@ def cells_of(grid: Grid) -> dict[Cell, list[str]]:
             cells.setdefault(cell, []).append(suite)
     if all(isinstance(cell, PolicyCell) for cell in cells):
         _check_all_used(grid, [cell.setting for cell in cells if isinstance(cell, PolicyCell)])
+    elif (grid.tasks or grid.noises or grid.regimes) and not any(isinstance(cell, PolicyCell) for cell in cells):
+        raise InputError(f"{', '.join(grid.suites)} takes no task, noise or regime; leave them out")
+    if grid.images and "dsprites" not in grid.suites:
+        raise InputError("only the dsprites suite takes images; leave them out")
     if not cells:
         raise InputError(f"{', '.join(grid.suites)} has no cell on these axes; leave some out")
     return cells

@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help="quick (about five minutes), near, replay, gym or calibration, or a grid's .toml file; may be several",
+        help="quick (about five minutes), near, replay, gym, calibration, demand, low-dimensional or dsprites, or a "
+        "grid's .toml file; may be several",
     )
     axis = parser.add_argument_group(
         "axes", "Each takes one value or several. They change a suite or a file, or alone they make a grid."
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, (name, kind, metavar, text) in _AXES.items():
         axis(flag, dest=name, type=kind, action="extend", nargs="+", metavar=metavar, help=text)
     axis("--first-seed", type=int, metavar="S", help="count a suite's seeds from S (default: 0)")
+    add("--images", metavar="FILE", help="with dsprites: the real archive, in place of look-alikes")
     add("--device", help="auto, cpu or cuda[:N] (default: auto)")
     add("--json", action="store_true", help="print the result document instead of the tables")
     add("--out", metavar="FILE", help="also save the result document")
@@ -73,7 +75,7 @@ def _asked(args: argparse.Namespace) -> dict[str, Any]:
     if len(files) > 1:
         raise InputError(f"got {len(files)} TOML files; give one, and run the command again for the next")
     asked = read_toml(files[0]) if files else {}
-    names = [*(name for name, *_ in _AXES.values()), "first_seed", "device"]
+    names = [*(name for name, *_ in _AXES.values()), "first_seed", "images", "device"]
     asked |= {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if suites := [word for word in args.suites if word not in files]:
         asked["suites"] = suites

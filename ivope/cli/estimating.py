@@ -33,12 +33,12 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
 
     estimator = args.estimator or default
     methods_named(estimator)
-    device = str(device_named(args.device))
+    device_named(args.device)
     return {
         "estimator": estimator,
         "gamma": checked_gamma(args.gamma),
         "seed": checked_seed(args.seed),
-        "device": device,
+        "device": args.device,
     }
 
 

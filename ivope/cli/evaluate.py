@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from ivope.ope.result import Result
 
 _TASK_OPTIONS = ("noise", "regime", "rows")
+# Shorter logs do not repay starting another process.
+SIDE_BY_SIDE_ROWS = 20_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +63,11 @@ def _on_task(args: argparse.Namespace) -> "Result":
     noise, regime, rows = args.noise or 0.0, args.regime or "near", ROWS if args.rows is None else args.rows
     load_task(args.env, noise)
     check_setting(regime, rows)
+    from ivope import executors
     from ivope.bench.scoring import FIVE, evaluate_cases
 
     settings = estimating.checked_settings(args, FIVE)
     with executor_options.opened(args) as executor:
-        return evaluate_cases(load_cases(args.env, noise, regime, rows, args.seed), executor=executor, **settings)
+        cases = load_cases(args.env, noise, regime, rows, args.seed)
+        spare = args.jobs is None and executor is None and 1 < len(cases) <= executors.cores()
+        return evaluate_cases(cases, spare and rows >= SIDE_BY_SIDE_ROWS, executor=executor, **settings)

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar
 
-import numba
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+
+from ivope.iv.compiled import kernel
 
 T = TypeVar("T")
 # Fewer non-zeros than this do not repay starting a thread.
@@ -185,10 +186,6 @@ def csr_tensor(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False)
-
-
-# Unsigned indices spare numba its test for negative ones. Infinities and NaNs must survive, to be reported.
-kernel = numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
 
 
 @kernel

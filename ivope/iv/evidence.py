@@ -64,12 +64,16 @@ def stage2_ridge(sums: Moments, ridge1: float, doubt: float = 0.0) -> float:
     mean = gram[1:, :1] / gram[0, 0]
     variance, axes = torch.linalg.eigh(gram[1:, 1:] - mean * gram[:1, 1:])
     kept = variance / (variance + ridge1) > KEPT_SHARE
-    if not kept.any() or columns.shape[1] < 2:
-        return 1e6
     white = (axes[:, kept] / variance[kept].sqrt()).T @ (columns[1:] - mean * columns[:1])
-    strengths, turn = torch.linalg.eigh(white[:, :-1] @ white[:, :-1].T)
-    squares = (turn.T @ white[:, -1]).square()
-    ridges = torch.logspace(4, -10, 57, dtype=torch.float64, device=gram.device) * strengths[-1].clamp(min=1e-12)
+    return likeliest_ridge(white[:, :-1], white[:, -1], doubt)
+
+
+def likeliest_ridge(design: Tensor, outcome: Tensor, doubt: float = 0.0) -> float:
+    if not design.numel():
+        return 1e6
+    strengths, turn = torch.linalg.eigh(design @ design.T)
+    squares = (turn.T @ outcome).square()
+    ridges = torch.logspace(4, -10, 57, dtype=torch.float64, device=design.device) * strengths[-1].clamp(min=1e-12)
     spreads = 1 + strengths.clamp(min=0) / ridges[:, None]
     surprise = (len(squares) * ((squares / spreads).sum(1) + 1e-300).log() + spreads.log().sum(1)) / 2
     surprise[0] -= doubt

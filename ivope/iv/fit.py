@@ -18,12 +18,14 @@ class Fit:
         adjoint: weights u `[n]` such that a change e in y moves the target by mean(weight * u * e), with the features
             held fixed. In policy evaluation u is the policy's discounted visits over the log's.
         converged: false if the solver stopped far from its solution.
+        own_residual: on the problem that was fitted, if the solver had it to hand.
     """
 
     function: Callable[[np.ndarray], np.ndarray] = field(repr=False)
     losses: tuple[float, ...] = field(default=(), repr=False)
     adjoint: np.ndarray | None = field(default=None, repr=False)
     converged: bool = True
+    own_residual: np.ndarray | None = field(default=None, repr=False)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         return self.function(points)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ivope.iv.features import Features, nystrom, orthonormal
 from ivope.iv.problem import Problem
 from ivope.iv.scaled import Part, Scaled, floats, in_chunks
-from ivope.iv.whitening import spread_rows
+from ivope.iv.whitening import chunks, spread_rows
 
 PILOT_ROWS = 60_000
 PILOT_CENTRES = 160
@@ -51,8 +51,11 @@ def visit_ratio(scaled: Scaled, others: Sequence[Part], target_points: Tensor) -
     preference = _preference(scaled)
     base = (scaled.weight * preference)[rows]
 
-    z = in_chunks(features, points[rows])
-    x = z + sum(in_chunks(features, p[rows]) * c[rows].sum(1, keepdim=True) for p, c in others)
+    z = problem.instrument.points.derived(("pilot rows", scaled.device), lambda: in_chunks(features, points[rows]))
+    x = z.clone() if others else z
+    for other, coefficients in others:
+        for part in chunks(len(rows), 256):
+            x[part].addcmul_(features(other[rows[part]]), coefficients[rows[part]].sum(1, keepdim=True))
     target = in_chunks(features, target_points[spread_rows(len(target_points), 5000)]).mean(0).double()
     ridge = PILOT_RIDGE * torch.eye(len(target), dtype=torch.float64, device=scaled.device)
     ridge[0, 0] = 0
@@ -60,7 +63,8 @@ def visit_ratio(scaled: Scaled, others: Sequence[Part], target_points: Tensor) -
     for _ in range(ROUNDS if base.any() else 0):
         weight = base * _floored(ratio)
         weight /= weight.sum()
-        dual = (torch.linalg.pinv(((x.T * weight) @ z).double() + ridge) @ target).float()
+        cross = sum(((x[part] * weight[part, None]).T @ z[part]).double() for part in chunks(len(rows), 512))
+        dual = (torch.linalg.pinv(cross + ridge) @ target).float()
         mean = (weight * (z @ dual).clamp(min=0)).sum() * (base * _floored(ratio)).sum() / base.sum()
         if not mean > 0:
             break

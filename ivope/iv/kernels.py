@@ -6,10 +6,11 @@ cells[i, k], and zero for every other cell. A table holds a float64 number for e
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
+
+from ivope.iv.compiled import kernel
 
 
 class Blocks(NamedTuple):
@@ -47,11 +48,19 @@ def products(left: Blocks, right: Blocks, rows: Tensor, weight: Tensor, total: T
         products_in_torch(left, right, rows, weight, total)
 
 
+def nearest(distances: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The least `count` of each row, in order, and their columns."""
+    if distances.is_cpu:
+        least, columns = _nearest(distances.numpy(), count)
+        return torch.from_numpy(least), torch.from_numpy(columns)
+    return distances.topk(count, largest=False)
+
+
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.numpy() for tensor in tensors]
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
+@kernel
 def _gather(cells, shares, local, coefficients, table):  # type: ignore[no-untyped-def]
     sums = np.zeros(len(cells))
     for row in range(len(cells)):
@@ -65,7 +74,7 @@ def _gather(cells, shares, local, coefficients, table):  # type: ignore[no-untyp
     return sums
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
+@kernel
 def _scatter(cells, shares, local, coefficients, values, table):  # type: ignore[no-untyped-def]
     for row in range(len(cells)):
         for output in range(coefficients.shape[1]):
@@ -76,7 +85,7 @@ def _scatter(cells, shares, local, coefficients, values, table):  # type: ignore
                         table[cell, output, j] += size * local[row, j]
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
+@kernel
 def _products(left_cells, left_shares, left_local, cells, shares, local, coefficients, rows, weight, total):  # type: ignore[no-untyped-def]
     height, outputs, width = left_local.shape[1], coefficients.shape[1], local.shape[1]
     outer = np.empty(height * outputs * width)
@@ -92,6 +101,20 @@ def _products(left_cells, left_shares, left_local, cells, shares, local, coeffic
                 block, size = flat[left_cells[row, m], cells[row, k]], np.float64(left_shares[row, m]) * shares[row, k]
                 for j in range(len(outer)):
                     block[j] += size * outer[j]
+
+
+@kernel
+def _nearest(distances, count):  # type: ignore[no-untyped-def]
+    least, columns = np.full((len(distances), count), np.inf, distances.dtype), np.zeros((len(distances), count), np.int64)
+    for row in range(len(distances)):
+        for column in range(distances.shape[1]):
+            value, place = distances[row, column], count - 1
+            if value < least[row, place]:
+                while place and value < least[row, place - 1]:
+                    least[row, place], columns[row, place] = least[row, place - 1], columns[row, place - 1]
+                    place -= 1
+                least[row, place], columns[row, place] = value, column
+    return least, columns
 
 
 def _spread(blocks: Blocks, rows: Tensor | slice) -> Tensor:

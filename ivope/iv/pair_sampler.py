@@ -9,7 +9,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ivope.iv.csr import kernel
+from ivope.iv.compiled import kernel
 from ivope.iv.descent import Epoch, dot
 from ivope.iv.pair_loss import PairLoss, Rows
 from ivope.iv.standard import Standard

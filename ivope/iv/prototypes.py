@@ -59,7 +59,7 @@ class Prototypes:
         for centres in self.levels:
             count = min(NEIGHBOURS + 1, len(centres))
             parts = chunks(len(points), len(centres))
-            nearest = [squared_distances(points[part], centres).topk(count, largest=False) for part in parts]
+            nearest = [kernels.nearest(squared_distances(points[part], centres), count) for part in parts]
             distance, index = (torch.cat(column) for column in zip(*nearest, strict=True))
             # A prototype's share falls to zero just as it stops being among the nearest, so features are continuous.
             closeness = distance[:, -1:] - distance[:, :-1] + 1e-9

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivope.iv.csr import Sparse, kernel
+from ivope.iv.compiled import kernel
+from ivope.iv.csr import Sparse
 from ivope.iv.descent import Epoch, Iterative, descend
 from ivope.iv.pair_loss import PairLoss
 from ivope.iv.sketch import Sketch, recency

@@ -10,7 +10,6 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.linalg
 
 from ivope.iv.fit import Fit
 from ivope.iv.problem import Points, Problem, Term

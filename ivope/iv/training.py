@@ -15,12 +15,12 @@ from torch import Tensor
 from ivope import progress
 from ivope.errors import InputError
 from ivope.iv.estimator import Estimator
-from ivope.iv.evidence import stage2_ridge
+from ivope.iv.evidence import likeliest_ridge, stage2_ridge
 from ivope.iv.first_stage import FirstStage
 from ivope.iv.fit import Fit
 from ivope.iv.networks import Networks
 from ivope.iv.optimizers import Soap
-from ivope.iv.scaled import Function, Scaled, row_sampler
+from ivope.iv.scaled import Function, Scaled, in_chunks, row_sampler
 from ivope.iv.temporal import new_networks, temporal_networks
 from ivope.iv.two_stage import Moments
 
@@ -62,14 +62,14 @@ def violation(tests: Tensor, weight: Tensor, residual: Tensor) -> tuple[float, f
 def keeping_best(
     networks: Networks, score: Callable[[], float], label: str, steps: int, margin: float, patience: float
 ) -> Iterator[int]:
-    """Step numbers. When they end, `networks` is put back to where `score` was least."""
+    """Step numbers. When they end, `networks` is put back to where `score` last fell by `margin`."""
     least, best, waited = score() - margin, networks.copy(), 0
     for step in progress.steps(label, steps):
         yield step
         if (steps - 1 - step) % CHECK_STEPS == 0:
             waited += 1
             if (value := score()) < least:
-                least, best, waited = value, networks.copy(), 0
+                least, best, waited = value - margin, networks.copy(), 0
             if waited >= patience:
                 break
     for layer, kept in zip(networks.layers, best.layers, strict=True):
@@ -105,6 +105,8 @@ class NetworkEstimator(Estimator):
         held_out, networks = HeldOut.of(first, generator), self._new(first, generator)
         if warm and first.problem.controlled:
             self._regress(networks, held_out, FirstStage.of(first).controls, min(warm, REGRESSION_STEPS), generator)
+        elif warm:
+            _solve_last_layer(networks, held_out.rest, FirstStage.of(first))
         return Start(networks, [held_out.rest], bool(warm and first.problem.controlled), self.steps, (held_out, first))
 
     def _new(self, scaled: Scaled, generator: torch.Generator) -> Networks:
@@ -136,6 +138,20 @@ class NetworkEstimator(Estimator):
         return losses
 
 
+@torch.no_grad()
+def _solve_last_layer(networks: Networks, scaled: Scaled, first: FirstStage) -> None:
+    """A start that uses only the moments: two-stage ridge on the untrained features."""
+    rows = first.order[scaled.weight[first.order] > 0][: 2 * MOST_HELD_OUT]
+    weight = scaled.weight[rows].double() / scaled.weight[rows].mean()
+    hidden = in_chunks(networks.member(0).hidden, scaled.stencil[0].points[rows])
+    columns = torch.cat([hidden, scaled.y[rows, None]], 1).double()
+    moments, mean = first.tests(rows).T @ (weight[:, None].sqrt() * columns), weight @ columns / len(rows)
+    design, outcome = moments[:, :-1], moments[:, -1]
+    ridge = likeliest_ridge(design, outcome) * torch.eye(design.shape[1], device=design.device)
+    theta = torch.linalg.solve(design.T @ design + ridge, design.T @ outcome)
+    networks.layers[-1][0, :, 0] = torch.cat([theta, mean[-1:] - mean[:-1] @ theta])
+
+
 @dataclass(frozen=True, eq=False)
 class Start:
     """Networks for h, the problems to train them on, and the most steps that are left."""
@@ -163,8 +179,8 @@ class Start:
         if not self.plain:
             return progress.steps(label, self.rounds)
         judge, function = self.judge(), self.networks.member(0)
-        margin = MARGIN * self.warm * judge(function)[1]
-        patience = PATIENCE if self.warm else 3 * PATIENCE
+        margin = MARGIN * judge(function)[1]
+        patience = PATIENCE if self.warm else 2 * PATIENCE
         return keeping_best(self.networks, lambda: judge(function)[0], label, self.rounds, margin, patience)
 
     def ridges(self, sums: Moments, ridge1: float | None, ridge2: float | None) -> tuple[float, float]:
@@ -172,7 +188,7 @@ class Start:
         if not self.plain:
             return ridge1 or 0.01, ridge2 or 2e-5
         ridge1 = ridge1 or 0.01 / len(self.problems[0])
-        return ridge1, ridge2 or stage2_ridge(sums, ridge1, doubt=self.warm * MARGIN / 2)
+        return ridge1, ridge2 or stage2_ridge(sums, ridge1, doubt=MARGIN / 2)
 
 
 @dataclass(frozen=True, kw_only=True)

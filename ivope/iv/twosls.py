@@ -44,7 +44,9 @@ class TwoSLS(Estimator):
         table = _table(solution.coefficients.T, features.whitening)
         assert solution.dual is not None
         adjoint = sparse.z.times(_table(solution.dual, instruments.whitening)) * scaled.emphasis
-        return Fit(scaled.in_caller_units(partial(features.evaluate, table)), solution.losses, adjoint.cpu().numpy())
+        residual = ((sparse.y - sparse.x.times(table)) * scaled.scale).cpu().numpy()
+        function = scaled.in_caller_units(partial(features.evaluate, table))
+        return Fit(function, solution.losses, adjoint.cpu().numpy(), own_residual=residual)
 
 
 def _table(coefficients: Tensor, whitening: Tensor) -> Tensor:
@@ -72,9 +74,15 @@ def _moments(scaled: Scaled, sparse: SparseProblem) -> Moments:
     rows_of = dict(class_chunks(scaled, len(scaled)))
     none = torch.arange(0, device=scaled.device)
     by_class = [rows_of.get(label, none) for label in range(z.coefficients.shape[1])]
+    gram = torch.stack([block([single], left, rows) for rows in by_class])
+    # In an anchored problem the first term is the instrument itself, and its block is known.
+    known = scaled.problem.anchored and len(sparse.x.terms) > 1
+    cross = torch.stack([block(sparse.x.terms[known:], sparse.x.whitening, rows) for rows in by_class])
+    if known:
+        cross.unflatten(2, (len(gram), -1)).diagonal(dim1=0, dim2=2).add_(gram.permute(1, 2, 0))
     return Moments(
-        gram=torch.stack([block([single], left, rows) for rows in by_class]),
-        cross=torch.stack([block(sparse.x.terms, sparse.x.whitening, rows) for rows in by_class]),
+        gram=gram,
+        cross=cross,
         response=_white(sparse.z.transposed_times(sparse.weight * sparse.y), left),
         target=_white(sparse.target, sparse.x.whitening).flatten(),
     )

@@ -16,6 +16,7 @@ from ivope.iv.fit import Fit
 from ivope.iv.kiv import KIV
 from ivope.iv.whitening import MAX_DIMENSIONS
 from ivope.ope import diagnostics
+from ivope.ope.dynamics import steps_for
 from ivope.ope.fqe import FQE
 from ivope.ope.intervals import Uncertainty, Z, start_influence
 from ivope.ope.model import Model
@@ -77,7 +78,7 @@ def _model_free(studies: Sequence[Study]) -> dict[Study, tuple[Fit, Fit]]:
     if not studies:
         return {}
     try:
-        fits = zip(fit_all(FQE(steps=1500), studies), fit_all(KIV(centres=250), studies), strict=True)
+        fits = zip(fit_all(FQE(steps=steps_for(studies[0].log, 1500)), studies), fit_all(KIV(centres=250), studies), strict=True)
     except (FloatingPointError, torch.linalg.LinAlgError):
         return {} if len(studies) == 1 else {study: fit for one in studies for study, fit in _model_free([one]).items()}
     return dict(zip(studies, fits, strict=True))

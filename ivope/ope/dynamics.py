@@ -21,6 +21,11 @@ MEMBERS = FOLDS
 ROUNDING = 3e-7  # of float32
 
 
+def steps_for(log: Log, most: int) -> int:
+    """A log of fewer than 100,000 rows gets fewer training steps."""
+    return round(most * min(1, len(log) / 100_000) ** 0.3)
+
+
 class Step(NamedTuple):
     """A drawn next state `[n, d]`, given that the episode goes on; the mean reward; and the chance that it goes on."""
 
@@ -73,9 +78,8 @@ class Dynamics:
 
     @classmethod
     def of(cls, log: Log, seed: int, device: torch.device, steps: int = STEPS) -> "Dynamics":
-        """Fitted once for each log. A log of fewer than 100,000 rows gets fewer steps."""
-        steps = round(steps * min(1, len(log) / 100_000) ** 0.3)
-
+        """Fitted once for each log."""
+        steps = steps_for(log, steps)
         return log.derived(("dynamics", seed, device, steps), lambda: cls._fit(log, steps, generator_for(seed, device)))
 
     @classmethod

@@ -28,7 +28,7 @@ class Model(Settings):
     name: ClassVar[str] = "model"
 
     steps: int = Dynamics.STEPS
-    episodes: int = 9000
+    episodes: int = 5400
 
     def dynamics(self, study: Study) -> Dynamics:
         return Dynamics.of(study.log, study.seed, study.device, self.steps)

@@ -77,12 +77,12 @@ def _timed(name: str, method: Method, studies: Sequence[Study]) -> list[Outcome]
             Finding(math.nan, flags=[f"{name} failed: {type(error).__name__}: {error}. Try another estimator."])
         ]
     seconds = (time.perf_counter() - start) / len(studies)
-    return [(_without_adjoint(finding), seconds) for finding in findings]
+    return [(_lightened(finding), seconds) for finding in findings]
 
 
-def _without_adjoint(finding: Finding) -> Finding:
-    """It is as long as the log, and has done its work."""
-    return dataclasses.replace(finding, fit=finding.fit and dataclasses.replace(finding.fit, adjoint=None))
+def _lightened(finding: Finding) -> Finding:
+    """Without the arrays that are as long as the log, and have done their work."""
+    return dataclasses.replace(finding, fit=finding.fit and dataclasses.replace(finding.fit, adjoint=None, own_residual=None))
 
 
 def _spread(

@@ -58,7 +58,9 @@ def table_finding(study: Study, fit: Fit | None = None, total: bool = False) -> 
 
 def _smooth_finding(study: Study, fit: Fit, with_interval: bool) -> Finding:
     log, visits = study.log, study.derived("visits", lambda: logged_visits(study))
-    spread = sampling_error(study, fit, fit.adjoint) if with_interval and fit.adjoint is not None else None
+    spread = None
+    if with_interval and fit.adjoint is not None:
+        spread = sampling_error(study, fit, fit.adjoint, fit.own_residual)
     finding = Finding(value_of(study, fit), fit, spread)
     if not fit.converged or runs_away(study, fit):
         finding = diagnostics.with_flag(finding, diagnostics.NO_CONVERGENCE, log, 1.0)

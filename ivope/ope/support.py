@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ivope.iv.centres import squared_distances
+from ivope.iv.centres import least_squared_distances, squared_distances
 from ivope.iv.density import Density
 from ivope.iv.ensemble import Rows, folds, train
 from ivope.iv.focus import prepared
@@ -113,19 +113,20 @@ class Support:
         rows = spread_rows(len(self.log), REFERENCE_ROWS)
         states, probes = self._states(rows), spread_rows(len(rows), 1000)
         episodes, distances = self.log.episode[rows], []
+        # A row's neighbours in time say nothing of how densely the log covers it.
+        windows = np.searchsorted(rows, rows[probes, None] + len(self.log) // 20 * np.array([-1, 1]) + [0, 1])
         for part in chunks(len(probes), len(rows)):
-            own = probes[part]
-            # A row's neighbours in time say nothing of how densely the log covers it.
-            related = (episodes[own, None] == episodes) & (np.abs(rows[own, None] - rows) <= len(self.log) // 20)
-            squares = squared_distances(states[own], states)
+            related = np.zeros((len(probes[part]), len(rows)), bool)
+            for mask, probe, (start, stop) in zip(related, probes[part], windows[part], strict=True):
+                mask[start:stop] = episodes[start:stop] == episodes[probe]
+            squares = squared_distances(states[probes[part]], states)
             distances.append(squares.masked_fill_(torch.from_numpy(related).to(states.device), 1e30).amin(1))
         return states, max(NOVEL_DISTANCE**2 * float(torch.cat(distances).quantile(0.99)), 0.01)
 
     def novelty(self, states: Tensor) -> np.ndarray:
         """Each state's distance from the log, over the distance at which it would be novel."""
         reference, limit = self._reference
-        nearest = [squared_distances(states[part], reference).amin(1) for part in chunks(len(states), len(reference))]
-        return (torch.cat(nearest) / limit).sqrt().cpu().numpy()
+        return (least_squared_distances(states, reference) / limit).sqrt().cpu().numpy()
 
     def _rows(self, targets: np.ndarray, generator: torch.Generator) -> Rows:
         rows = spread_rows(len(self.log), TRAINING_ROWS)

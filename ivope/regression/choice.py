@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import scipy.special
 import torch
+from torch import Tensor
 
 from ivope.iv.dfiv import DFIV
 from ivope.iv.estimator import Estimator, Settings
@@ -54,7 +55,6 @@ def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Ans
         if not line.flags or whole.first_stage.flags:
             if (chance := _line_holds(scaled)) > LEVEL or whole.first_stage.identified is False:
                 return TwoSLS(), _because(line, f"Nothing in the data speaks against a line (p = {chance:.2g}).")
-            candidates.insert(0, TwoSLS())
 
     order = np.random.default_rng(seed).permutation(len(inputs.y))
     held, rest = np.split(order, [min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(order)))])
@@ -63,14 +63,13 @@ def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Ans
     tests, weight = FirstStage.of(scaled).tests(rows), scaled.weight[rows] / scaled.weight[rows].mean()
     scores = {}
     for method in candidates:
-        answer = _line(training, seed) if isinstance(method, TwoSLS) else part.solve(method, seed, device)
+        answer = part.solve(method, seed, device)
         residual = (test.y - answer.function(test.beside_covariates(test.x))) / whole.problem.scale
         scores[method] = violation(tests, weight, floats(np.nan_to_num(residual, nan=1e9), device))
     least, noise = min(scores.values())
-    # The line has failed a test on all the rows, so it must win outright.
-    method = next(m for m in candidates if scores[m][0] <= least + MARGIN * noise * (not isinstance(m, TwoSLS)))
+    method = next(own for own in candidates if scores[own][0] <= least + MARGIN * noise)
     shown = ", ".join(f"{m.name} {score / (noise or 1) / (tests.shape[1] + 1):.3g}" for m, (score, _) in scores.items())
-    answer = line if isinstance(method, TwoSLS) else whole.solve(method, seed, device)
+    answer = whole.solve(method, seed, device)
     return method, _because(answer, f"Moment violations on held-out rows, where noise alone gives 1: {shown}.")
 
 
@@ -86,16 +85,24 @@ def _line_holds(scaled: Scaled) -> float:
     tests, root = first.tests(rows), scaled.weight[rows, None].double().sqrt()
     columns = torch.cat([scaled.stencil[0].points[rows], scaled.y[rows, None]], 1).double()
     columns = root * (columns - (root.square() * columns).sum(0) / root.square().sum())
+    # The smoothest few tests have the most power against a gentle bend, and all of them against the rest.
+    sizes = {min(columns.shape[1] - 1 + spare, tests.shape[1]) for spare in (3, 10, tests.shape[1])}
+    return min(1.0, len(sizes) * min(_hansen(tests[:, -size:], columns) for size in sizes)) if tests.shape[1] else 1.0
+
+
+def _hansen(tests: Tensor, columns: Tensor) -> float:
+    """The last of the `columns` is y."""
     if (freedom := tests.shape[1] - columns.shape[1] + 1) < 1:
         return 1.0
-    for step in range(2):
+
+    def solved(tests: Tensor) -> Tensor:
         moments = tests.T @ columns
-        theta = torch.cat([-torch.linalg.pinv(moments[:, :-1], rtol=1e-6) @ moments[:, -1], moments.new_ones(1)])
-        if step == 0:
-            # The floor is float32's rounding, so that an exact line passes.
-            scores = tests * ((columns @ theta).square() + 1e-10).sqrt()[:, None]
-            tests = torch.linalg.solve_triangular(torch.linalg.cholesky(scores.T @ scores), tests.T, upper=False).T
-    return float(scipy.special.chdtrc(freedom, float((moments @ theta).square().sum())))
+        return columns[:, -1] - columns[:, :-1] @ (torch.linalg.pinv(moments[:, :-1], rtol=1e-6) @ moments[:, -1])
+
+    # The floor is float32's rounding, so that an exact line passes.
+    scores = tests * (solved(tests).square() + 1e-10).sqrt()[:, None]
+    white = torch.linalg.solve_triangular(torch.linalg.cholesky(scores.T @ scores), tests.T, upper=False).T
+    return float(scipy.special.chdtrc(freedom, float((solved(white) @ white).square().sum())))
 
 
 def _because(answer: Answer, why: str) -> Answer:

@@ -50,7 +50,7 @@ class Prepared:
             shared = shared_maps[0](dense(inputs.covariates))
         z_points = standardiser(z, layout.z.shape)(z)
         if x.shape[1] > max(FEW_COLUMNS, z.shape[1]) and not isinstance(method, LeastSquares):
-            x_map, moved = reducer(x, layout.x.shape, z_points)
+            x_map, moved = reducer(x, layout.x.shape, z_points, inputs.y)
             first_stage = _wide_first_stage(x_map.size, moved)
         else:
             x_map = standardiser(x, layout.x.shape)
@@ -102,7 +102,7 @@ def _term(points: np.ndarray, shape: tuple[int, ...] | None) -> Term:
 
 
 def _wide_first_stage(directions: int, moved: bool) -> Answer:
-    note = f"x is wider than z. The fit uses the {directions} directions of it that z predicts, and is flat in the rest."
+    note = f"x is wider than z. The fit follows {directions} of the directions that z moves it in, and is flat in the rest."
     fault = "not identified: the instruments move x no more than chance would. Use other instruments, or more rows."
     return Answer(None, [] if moved else [fault], [note], identified=None if moved else False)
 

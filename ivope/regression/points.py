@@ -1,11 +1,11 @@
 """Columns as the standardised points that nonlinear estimators take."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 import torch
 
 from ivope.iv.features import nystrom, orthonormal
@@ -16,7 +16,8 @@ from ivope.regression.encoding import dense
 
 # Up to this many columns keep their own axes, so that a kernel can have a length for each.
 FEW_COLUMNS = 16
-COMPONENTS = 384
+COMPONENTS = 800
+JOINT_TESTS = 200
 REDUCTION_ROWS = 20_000
 
 
@@ -49,26 +50,65 @@ def standardiser(values: np.ndarray, shape: tuple[int, ...]) -> Whitener:
     return Whitener(mean, axes * (FEW_COLUMNS / max(np.square(spread).sum(), 1e-300)) ** 0.5)
 
 
-def reducer(x: np.ndarray, shape: tuple[int, ...], z: np.ndarray) -> tuple[Whitener, bool]:
+def reducer(x: np.ndarray, shape: tuple[int, ...], z: np.ndarray, y: np.ndarray) -> tuple[Whitener, bool]:
     """The directions of a wide treatment that the points `z` predict, and whether any beats chance.
 
-    In the other directions nothing identifies the function, and it is taken to be flat. Each direction is scaled by its
-    signal over its noise.
+    In the other directions nothing identifies the function, and it is taken to be flat. First comes the direction that
+    each instrument predicts best, then those that they predict together. Those that y does not need are dropped.
     """
-    some = spread_rows(len(x), REDUCTION_ROWS)
+    some = np.random.default_rng(0).permutation(len(x))[:REDUCTION_ROWS]
     count = max(2, min(COMPONENTS, len(some) // 12))
     mean, axes = _components(x, shape, count)
     scores = Whitener(mean, axes)(x[some]).astype(np.float64)
     scores -= scores.mean(0)
-    points = torch.from_numpy(z[some])
-    kernel = nystrom(points[torch.randperm(len(some), generator=generator_for(0, points.device))], count // 2 + 1)
-    tests = in_chunks(orthonormal(kernel.raw, points, count), points)[:, 1:].double().numpy()
-    explained, total = scores.T @ tests / len(some), scores.T @ scores / len(some)
-    shares, directions = scipy.linalg.eigh(explained @ explained.T, total + 1e-9 * total.max() * np.eye(len(total)))
-    chance = (len(total) ** 0.5 + tests.shape[1] ** 0.5) ** 2 / len(some)
-    keep = np.argsort(-shares)[: np.clip((shares > 1.2 * chance).sum(), 1, FEW_COLUMNS)]
-    odds = shares[keep].clip(1e-9, 0.999) / (1 - shares[keep].clip(max=0.999))
-    return Whitener(mean, axes @ directions[:, keep] * odds / odds[0]), bool(shares[keep[0]] > 1.2 * chance)
+    variance, turn = np.linalg.eigh(scores.T @ scores / len(some))
+    turn /= np.sqrt(variance.clip(min=1e-9 * variance[-1]))
+    white, joint = scores @ turn, _smooth_functions(z[some], min(count // 2 + 1, JOINT_TESTS))
+    found, moved = np.zeros((len(turn), 0)), False
+    singles = [_smooth_functions(column[:, None], 12) for column in z[some].T[: FEW_COLUMNS // 2]]
+    for tests in [*singles, joint]:
+        explained = white.T @ tests / len(some)
+        directions, sizes, _ = np.linalg.svd(explained - found @ (found.T @ explained), full_matrices=False)
+        beats_chance = sizes > 1.1 * (len(turn) ** 0.5 + tests.shape[1] ** 0.5) / len(some) ** 0.5
+        most = FEW_COLUMNS - found.shape[1] if tests is joint else 1
+        found, moved = np.hstack([found, directions[:, beats_chance][:, :most]]), moved or bool(beats_chance.any())
+    if not moved:
+        return Whitener(mean, axes @ turn @ directions[:, :1]), False
+    needed = _needed(white @ found, joint / len(some) ** 0.5, y[some])
+    return Whitener(mean, axes @ turn @ found[:, needed]), True
+
+
+def _needed(scores: np.ndarray, tests: np.ndarray, y: np.ndarray) -> list[int]:
+    """Columns of `scores`, added in turn while what z predicts of them, and of their products, lowers y's BIC.
+
+    Each row's prediction leaves that row out, or the confounder would leak in and make useless columns look good.
+    """
+    own = np.square(tests).sum(1, keepdims=True).clip(max=0.9)
+
+    def criterion(chosen: list[int]) -> float:
+        pairs = itertools.combinations_with_replacement(chosen, 2)
+        # Products are formed only among the first few, to keep the cost down.
+        products = [scores[:, i] * scores[:, j] for i, j in pairs if i == j or {i, j} <= set(chosen[:3])]
+        terms = np.column_stack([scores[:, chosen], *products])
+        terms -= terms.mean(0)
+        predicted = (tests @ (tests.T @ terms) - own * terms) / (1 - own)
+        left = y - y.mean() - predicted @ np.linalg.lstsq(predicted, y - y.mean())[0]
+        return float(len(y) * np.log(left @ left + 1e-300) + terms.shape[1] * np.log(len(y)))
+
+    chosen: list[int] = []
+    least = np.inf
+    while len(chosen) < scores.shape[1]:
+        value, column = min((criterion([*chosen, k]), k) for k in range(scores.shape[1]) if k not in chosen)
+        if value >= least:
+            break
+        chosen, least = [*chosen, column], value
+    return chosen
+
+
+def _smooth_functions(z: np.ndarray, count: int) -> np.ndarray:
+    """Orthonormal kernel features of points in random order."""
+    points = torch.from_numpy(np.ascontiguousarray(z))
+    return in_chunks(orthonormal(nystrom(points, count).raw, points, count + 1), points)[:, 1:].double().numpy()
 
 
 def _moments(values: np.ndarray, pixels: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -201,6 +201,14 @@ def _selection(frame: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def regression_tables(frame: pd.DataFrame) -> list[Table]:
+    frame = frame.assign(column=frame.design + ", " + frame.rows.map("{:,}".format))
+    medians = frame.groupby(["estimator", "column"], sort=False)[["error", "seconds"]].median()
+    table = medians.error.unstack(sort=False)
+    table["most seconds"] = frame.groupby("estimator").seconds.max()
+    return [Table("Median squared error over seeds, by design and rows", table)]
+
+
 TABLES: dict[str, Callable[[pd.DataFrame], list[Table]]] = {
     "grid": grid_tables,
     "quick": near_tables,
@@ -208,4 +216,7 @@ TABLES: dict[str, Callable[[pd.DataFrame], list[Table]]] = {
     "replay": replay_tables,
     "gym": gym_tables,
     "calibration": calibration_tables,
+    "demand": regression_tables,
+    "low-dimensional": regression_tables,
+    "dsprites": regression_tables,
 }
