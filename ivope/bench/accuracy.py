@@ -45,7 +45,7 @@ class Choice:
     """An estimator's name and the settings that differ from its defaults. Unlike the estimator, it needs no torch."""
 
     name: str
-    settings: tuple[tuple[str, float], ...] = ()
+    settings: tuple[tuple[str, Any], ...] = ()
 
     def __str__(self) -> str:
         listed = ", ".join(f"{name}={value}" for name, value in self.settings)

@@ -1,10 +1,8 @@
 """`benchmark`: a grid in, and its result document out."""
 
-import ctypes
 import json
 import platform
 import re
-import sys
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any

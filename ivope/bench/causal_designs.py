@@ -16,7 +16,7 @@ from ivope.errors import InputError
 class Sample:
     """Arguments for `regress` and for `predict`, and what the latter should return."""
 
-    train: dict[str, np.ndarray]
+    train: dict[str, Any]
     test: dict[str, np.ndarray]
     truth: np.ndarray
 

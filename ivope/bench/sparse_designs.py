@@ -64,7 +64,10 @@ def _paper(design: SparseDesign, shared: np.random.Generator) -> Draw:
     def draw(rows: int, rng: np.random.Generator) -> tuple[Any, Any, np.ndarray]:
         z = _bernoulli(rows, size, design.density * 10 / (1 + links) / size, rng)
         z.data = rng.standard_normal(z.nnz, np.float32)
-        z, others = (z @ mixing).sorted_indices() if links else z, _bernoulli(rows, size, design.density * 5 / size, rng)
+        z, others = (
+            (z @ mixing).sorted_indices() if links else z,
+            _bernoulli(rows, size, design.density * 5 / size, rng),
+        )
         if design.kind == "printed":
             noise = 0.1 * (0.05 * z.sum(1) + 0.95 * size**0.5 * rng.normal(size=rows))
         else:

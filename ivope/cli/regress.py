@@ -25,7 +25,9 @@ _SETTINGS = "estimator", "intercept", "bootstrap", "stream", "seed", "device", "
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="CSV, TSV, JSON Lines or Parquet files, or shards, or their folder")
-    column = parser.add_argument_group("columns", "Separate names by spaces or commas; * matches anything.").add_argument
+    column = parser.add_argument_group(
+        "columns", "Separate names by spaces or commas; * matches anything."
+    ).add_argument
     for name, meaning in _COLUMNS.items():
         column(f"--{name}", action="extend", nargs="+", default=[], metavar="NAME", help=meaning)
     names = "2sls, pairwise, rowwise, lbfgs, deep_pairwise, dfiv, kiv, deepgmm, agmm or deepiv"
@@ -59,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     settings = {name: getattr(args, name) for name in _SETTINGS}
     with progress.showing(), executor_options.opened(args) as executor, warnings.catch_warnings():
         warnings.simplefilter("ignore", RegressionWarning)  # the summary shows them
-        fit = regress_files(args.files, **columns, **settings, executor=executor)
+        fit = regress_files(args.files, **(settings | columns), executor=executor)
     document = fit.to_dict() if args.json or args.out or args.wandb else {}
     try:
         if args.save:

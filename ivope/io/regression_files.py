@@ -63,7 +63,9 @@ def regress_files(
     wanted, kinds = {key: _listed(names) for key, names in named.items()}, _kinds(files)
     if b"PK" in {kind[:2] for kind in kinds.values()}:
         if any(wanted.values()) or categorical:
-            raise InputError("an archive is read as a shard, which needs no column names; save a table as CSV or Parquet")
+            raise InputError(
+                "an archive is read as a shard, which needs no column names; save a table as CSV or Parquet"
+            )
         return warned(fit_pieces(request, lambda: _shards(list(kinds), options), executor))
     for key in ("y", "x", "z"):
         if not wanted[key]:
@@ -88,7 +90,9 @@ def _kinds(files: PathLike | Sequence[PathLike]) -> dict[Path, bytes]:
     for given in [files] if isinstance(files, str | os.PathLike) else files:
         path = Path(given).expanduser()
         with naming(path):
-            inside = sorted(p for p in path.glob("[!._]*") if p.suffix in (".parquet", ".npz")) if path.is_dir() else [path]
+            inside = (
+                sorted(p for p in path.glob("[!._]*") if p.suffix in (".parquet", ".npz")) if path.is_dir() else [path]
+            )
             if not inside or any(own.is_dir() for own in inside):
                 raise InputError("the folder holds no .parquet or .npz files; name the files themselves")
         for own in inside:

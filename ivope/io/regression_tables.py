@@ -25,7 +25,7 @@ FLAGS = ["true", "false", "yes", "no"]
 class TableReader:
     """The first table settles which columns each argument takes, and which of them are categories."""
 
-    def __init__(self, wanted: dict[str, Sequence[str]], categorical: Sequence[str], options: Options) -> None:
+    def __init__(self, wanted: dict[str, list[str]], categorical: Sequence[str], options: Options) -> None:
         self.wanted, self.categorical, self.options = wanted, categorical, options
         self.plan: dict[str, list[str]] = {}
         self.labels: dict[str, bool] = {}
@@ -122,7 +122,7 @@ def _check_roles(plan: dict[str, list[str]]) -> None:
         for name in plan.get(key, ()):
             if roles.setdefault(name, key) != key:
                 raise InputError(
-                    f"{name!r} is in both {roles[name]} and {key}; give it one role. A covariate joins x and z by itself"
+                    f"{name!r} is in both {roles[name]} and {key}; give it one role. Covariates join x and z anyway"
                 )
     if len(plan.get("cluster", ())) > 1:
         raise InputError(f"{spelled('cluster')} names {len(plan['cluster'])} columns; give one")

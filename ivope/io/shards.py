@@ -26,7 +26,9 @@ def save_shard(
     piece = {"x": x, "z": z, "y": y, "covariates": covariates, "weight": weight, "cluster": cluster}
     piece |= {name: numbers(name, piece[name]) for name in MATRICES if piece[name] is not None}
     inputs = Inputs.of(Layout.of(lambda: iter([piece]), False), piece, Clusters())
-    arrays: dict[str, Any] = {"ivope_shard": FORMAT, "y": inputs.y} | ({} if weight is None else {"weight": inputs.weight})
+    arrays: dict[str, Any] = {"ivope_shard": FORMAT, "y": inputs.y} | (
+        {} if weight is None else {"weight": inputs.weight}
+    )
     for name in MATRICES:
         if (matrix := getattr(inputs, name)) is not None:
             arrays |= {f"{name}_{part}": getattr(as_csr(matrix), part) for part in PARTS}
@@ -41,12 +43,14 @@ def read_shard(path: Path, budget: Budget) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
         if "ivope_shard" not in names:
-            raise InputError("it is an archive, but no shard; write it with ivope.save_shard, or give a CSV or Parquet file")
+            raise InputError(
+                "it is an archive, but no shard; write it with ivope.save_shard, or give a CSV or Parquet file"
+            )
         budget.spend(sum(array_bytes(archive, name) for name in names))
         arrays = {name: read_array(archive, name) for name in names}
     if arrays["ivope_shard"] > FORMAT:
         raise InputError(f"it has format {arrays['ivope_shard']}, from a later ivope; upgrade to open it")
-    piece = {name: arrays[name] for name in COLUMNS if name in arrays}
+    piece: dict[str, Any] = {name: arrays[name] for name in COLUMNS if name in arrays}
     for name in MATRICES:
         if f"{name}_data" in arrays:
             *parts, shape = (arrays[f"{name}_{part}"] for part in PARTS)

@@ -68,7 +68,7 @@ def block_loss(problem: SparseProblem, generator: torch.Generator, ridge: float)
         drawn = row_sampler(problem.weight, generator)(PROBE_ROWS).sort().values
         some = every.take(drawn, problem.weight.new_full((PROBE_ROWS,), 1 / PROBE_ROWS))
     x_axes, z_axes = BlockAxes.of(problem.x, generator), BlockAxes.of(problem.z, generator)
-    probe = PairLoss(Shards([some._replace(y=0 * some.y)]), x_axes, z_axes)
+    probe = PairLoss(Shards([some]), x_axes, z_axes)
     squares = torch.stack([probe.gradient(x_axes.zeros(), z_axes.noise()) ** 2 for _ in range(PROBES)]).mean(0)
     x_axes = replace(x_axes, scale=(squares + 1e-3 * squares.mean()).rsqrt() * (squares > 0))
 
@@ -76,7 +76,7 @@ def block_loss(problem: SparseProblem, generator: torch.Generator, ridge: float)
     if cells := min(problem.coarse_cells, COARSE_COLUMNS // width):
         units = squares.new_zeros(cells * width, *squares.shape)
         units[:, :cells, 0] = torch.eye(cells * width, device=squares.device).unflatten(1, (cells, width))
-        columns = torch.stack([replace(probe, x_axes=x_axes).moments(unit)[0].flatten() for unit in units])
+        columns = torch.stack([replace(probe, x_axes=x_axes).moments(unit, with_y=False).flatten() for unit in units])
         curvature, axes = torch.linalg.eigh(columns @ columns.T)
         x_axes = replace(x_axes, mixing=COARSE_SCALE * axes * (curvature.clamp(min=0) + 1e-4).rsqrt())
     return PairLoss(Shards([every]), x_axes, z_axes, ridge=ridge)

@@ -52,7 +52,9 @@ class DeepGMM(NetworkEstimator):
         start, losses = self.started(problems, generator), []
         function, critic = start.networks, start.second(self.width, generator, self.instrument_network)
         critic.layers[-1].data.zero_()
-        minimiser = OptimisticAdam(function.layers, self.game_rate if start.warm else self.critic_rate / 5, start.rounds)
+        minimiser = OptimisticAdam(
+            function.layers, self.game_rate if start.warm else self.critic_rate / 5, start.rounds
+        )
         maximiser = OptimisticAdam(critic.layers, -self.critic_rate, start.rounds)
         stream = batches(start.problems, self.game_batch, generator)
         for _ in start.steps("game steps"):

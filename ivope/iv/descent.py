@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,14 +26,14 @@ class Epoch(NamedTuple):
     """Where a descent stands.
 
     Attributes:
-        variance: the least mean squared residual seen.
+        variance: takes a pass to find the mean squared residual.
         flattest: the least curvature seen along any move.
     """
 
     theta: Tensor
     loss: float
     gradient: Tensor
-    variance: float
+    variance: Callable[[], float]
     flattest: float
 
 
@@ -61,7 +62,7 @@ class Iterative(Settings):
 def descend(loss: PairLoss, steps: Steps, conjugate: bool = True) -> Iterator[Epoch]:
     """Endless epochs, from theta = 0."""
     theta = loss.x_axes.zeros()
-    moments, variance = loss.moments(theta)
+    moments = loss.moments(theta)
     memory = min(50, max(2, REMEMBERED_NUMBERS // (theta.numel() + moments.numel())))
     earlier: deque[tuple[Tensor, Tensor]] = deque(maxlen=memory if conjugate else 0)
     length, flattest = 1.0, math.inf
@@ -72,16 +73,16 @@ def descend(loss: PairLoss, steps: Steps, conjugate: bool = True) -> Iterator[Ep
         return dot(image, other_image) + ridged
 
     while True:
-        epoch = Epoch(theta, product(theta, moments, theta, moments), loss.gradient(theta, moments), variance, flattest)
+        value, gradient = product(theta, moments, theta, moments), loss.gradient(theta, moments)
+        epoch = Epoch(theta, value, gradient, partial(loss.variance, theta), flattest)
         yield epoch
         move = steps(epoch, length)
-        ahead, squares = loss.moments(theta + move)
-        image = ahead - moments
+        image = loss.moments(move, with_y=False)
         full_size = product(move, image, move, image)
         if not 0 < full_size < math.inf:
             length = 0.0
             continue
-        length, variance = -dot(epoch.gradient, move) / full_size, min(variance, squares)
+        length = -dot(gradient, move) / full_size
         for old_move, old_image in earlier:
             overlap = product(move, image, old_move, old_image)
             move, image = move.sub(old_move, alpha=overlap), image.sub_(old_image, alpha=overlap)

@@ -8,6 +8,7 @@ from ivope.errors import InputError, unknown
 
 # On less data than this, steps are bound by the time to start each operation, which is longer on a GPU.
 GPU_NUMBERS = 5 * 10**7
+OUT_OF_MEMORY = "the GPU ran out of memory. Use device cpu, fewer rows or policies at a time, or a GPU with more free"
 
 
 def device_named(name: str | torch.device, numbers: int = 0) -> torch.device:

@@ -51,7 +51,9 @@ class DFIV(NetworkEstimator):
         treatment, instrument = start.networks, start.second(self.width, generator, self.instrument_network)
         stage1 = Soap(instrument.layers[:-1], self.rate / 3, start.rounds * self.stage1_updates)
         stage2, losses = Soap(treatment.layers, self.stage_rate if start.warm else self.rate / 3, start.rounds), []
-        stream = batches(start.problems, min(self.stage_batch, len(problems[0]) // (2 if start.plain else 1)), generator)
+        stream = batches(
+            start.problems, min(self.stage_batch, len(problems[0]) // (2 if start.plain else 1)), generator
+        )
         for _ in start.steps("two-stage steps"):
             batch = next(stream)
             x = _treatment_features(treatment, batch)

@@ -52,7 +52,9 @@ def kernel_lengths(points: Tensor, targets: Tensor, tests: Tensor | None, weight
         value.backward()
         return value.detach()
 
-    optimizer = torch.optim.LBFGS([logs], max_iter=15, max_eval=20, tolerance_change=0.02, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS(
+        [logs], max_iter=15, max_eval=20, tolerance_change=0.02, line_search_fn="strong_wolfe"
+    )
     optimizer.step(surprise)
     lengths, ridge = settings()
     return lengths.detach().float(), float(ridge.detach())

@@ -69,7 +69,7 @@ class Kernel:
 def nystrom(sample: Tensor, count: int, lengths: Tensor | float = 1.0) -> Features:
     """A constant, then features whose coefficients' norm is the norm of a kernel's space.
 
-    One number gives the Laplace kernel, with that many times the typical distance between whitened points as its length.
+    One number gives the Laplace kernel, whose length is that times the typical distance between whitened points.
     A length for each column gives the smooth kernel. With no more points than `count`, each is a centre.
     """
     smooth, centres = isinstance(lengths, Tensor), k_means(sample, count, rounds=6 * (len(sample) > count))

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ivope.iv.evidence import KEPT_SHARE, kernel_lengths
 from ivope.iv.features import Features, nystrom
@@ -58,7 +57,7 @@ class FirstStage:
         return self.features(min(CENTRES, len(self.points)))
 
     def tests(self, rows: Tensor) -> Tensor:
-        """`[rows, k]`: smooth functions of z times the root of the weights, orthonormal, and orthogonal to that root."""
+        """`[rows, k]`: smooth functions of z, centred, times the root of the weights, and orthonormal."""
         weight = self.scaled.weight[rows, None].double()
         z = in_chunks(self._features, self.points[rows])[:, 1:].double()
         z = (z - (weight * z).sum(0) / weight.sum()) * (weight / weight.mean()).sqrt()
@@ -76,7 +75,8 @@ class FirstStage:
             z = self._features(self.points[rows])
             weighted = (z * scaled.weight[rows, None]).T
             gram, cross = gram + weighted @ z, cross + (weighted @ scaled.stencil[0].points[rows, :count]).double()
-        ridge = functional.pad(gram.new_full((len(gram) - 1,), self.ridge / MOMENT_RIDGE_SHARE + 1e-6 * len(scaled)), (1, 0))
+        ridge = gram.new_full((len(gram),), self.ridge / MOMENT_RIDGE_SHARE + 1e-6 * len(scaled))
+        ridge[0] = 0
         predict = self._features.times(torch.linalg.solve(gram.double() + ridge.diag(), cross))
         left = scaled.stencil[0].points[:, :count] - in_chunks(predict, self.points)
         left = (left / left.std(0).clamp(min=1e-6)).clamp(-5, 5)

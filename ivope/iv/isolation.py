@@ -14,7 +14,7 @@ MOST_THREADS = 8
 
 @contextmanager
 def isolated(seed: int, most_threads: int = MOST_THREADS) -> Iterator[None]:
-    """Seeds the global generators, which a user's policy or network may draw from, then restores them and the threads."""
+    """Seeds the global generators, which a user's code may draw from, then restores them and the threads."""
     python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()  # noqa: NPY002
     # NumPy's idle threads would spin against torch's.
     numpy_pools = threadpoolctl.ThreadpoolController().select(internal_api="openblas")

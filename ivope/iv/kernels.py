@@ -105,7 +105,10 @@ def _products(left_cells, left_shares, left_local, cells, shares, local, coeffic
 
 @kernel
 def _nearest(distances, count):  # type: ignore[no-untyped-def]
-    least, columns = np.full((len(distances), count), np.inf, distances.dtype), np.zeros((len(distances), count), np.int64)
+    least, columns = (
+        np.full((len(distances), count), np.inf, distances.dtype),
+        np.zeros((len(distances), count), np.int64),
+    )
     for row in range(len(distances)):
         for column in range(distances.shape[1]):
             value, place = distances[row, column], count - 1
@@ -140,9 +143,7 @@ def scatter_in_torch(blocks: Blocks, values: Tensor, table: Tensor) -> None:
         sizes = blocks.shares[part] * values[part, None]
         additions = sizes[:, :, None] * _spread(blocks, part)[:, None]
         # Unlike index_add_, this sums in a fixed order on a GPU.
-        table.flatten(1).index_put_(
-            (blocks.cells[part].flatten().long(),), additions.flatten(0, 1), accumulate=True
-        )
+        table.flatten(1).index_put_((blocks.cells[part].flatten().long(),), additions.flatten(0, 1), accumulate=True)
 
 
 def products_in_torch(left: Blocks, right: Blocks, rows: Tensor, weight: Tensor, total: Tensor) -> None:

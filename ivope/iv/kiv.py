@@ -37,7 +37,10 @@ class KIV(Estimator):
     ridge2: float | None = None
 
     def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        return [self.fit_one(scaled, generator) if scaled.problem.anchored else self._fit_plain(scaled) for scaled in problems]
+        return [
+            self.fit_one(scaled, generator) if scaled.problem.anchored else self._fit_plain(scaled)
+            for scaled in problems
+        ]
 
     def fit_one(self, scaled: Scaled, generator: torch.Generator) -> Fit:
         """An anchored problem, whose features are its instruments too."""
@@ -50,7 +53,10 @@ class KIV(Estimator):
     def _fit_plain(self, scaled: Scaled) -> Fit:
         first, points, rows = FirstStage.of(scaled), scaled.stencil[0].points, len(scaled)
         count, some = rows if rows <= EXACT_ROWS else self.centres, first.order[:SEARCH_ROWS]
-        lengths = self.bandwidth or kernel_lengths(points[some], scaled.y[some, None], first.tests(some), scaled.weight[some])[0]
+        lengths = (
+            self.bandwidth
+            or kernel_lengths(points[some], scaled.y[some, None], first.tests(some), scaled.weight[some])[0]
+        )
         features, instruments = nystrom(points[first.order[: 40 * count]], count, lengths), first.features(count)
         sums, ridge1 = moments(scaled, features, instruments), (self.ridge1 or first.ridge) / rows
         ridge2 = self.ridge2 / rows if self.ridge2 else stage2_ridge(sums, ridge1)

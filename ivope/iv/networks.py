@@ -23,8 +23,8 @@ def applied(module: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         return module(inputs).reshape(len(inputs), -1)
     except (RuntimeError, TypeError, AttributeError, IndexError) as error:
         raise InputError(
-            f"your network failed on a float32 batch of shape {tuple(inputs.shape)} ({error!s:.300}); make it take that "
-            "and return a row for each"
+            f"your network failed on a float32 batch of shape {tuple(inputs.shape)} ({error!s:.300}); make it "
+            "take that and return a row for each"
         ) from error
 
 

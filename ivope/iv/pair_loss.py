@@ -31,7 +31,9 @@ class Rows(NamedTuple):
     def batch(self, start: int, stop: int) -> "Rows":
         """A run of rows, weighted to stand for them all."""
         weight = self.weight[start:stop]
-        return Rows(self.x.cut(start, stop), self.z.cut(start, stop), self.y[start:stop], weight * len(self.y) / len(weight))
+        return Rows(
+            self.x.cut(start, stop), self.z.cut(start, stop), self.y[start:stop], weight * len(self.y) / len(weight)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +79,15 @@ class PairLoss:
     total: float = 1.0
     ridge: float = 0.0
 
-    def moments(self, theta: Tensor) -> tuple[Tensor, float]:
-        """Z'W (X theta - y), and the mean squared residual. One pass."""
-        sums, squares = self.shards.sum(partial(_moments, self.x_axes.lift(theta)))
-        return self.z_axes.lower(sums) / self.total, float(squares) / self.total
+    def moments(self, theta: Tensor, with_y: bool = True) -> Tensor:
+        """Z'W (X theta - y). One pass."""
+        (sums,) = self.shards.sum(partial(_moments, self.x_axes.lift(theta), with_y))
+        return self.z_axes.lower(sums) / self.total
+
+    def variance(self, theta: Tensor) -> float:
+        """Of the residuals. One pass."""
+        sums, squares = self.shards.sum(partial(_residual_sums, self.x_axes.lift(theta)))
+        return max(squares / self.total - (sums / self.total) ** 2, 0.0)
 
     def gradient(self, theta: Tensor, moments: Tensor) -> Tensor:
         """Half the gradient. One pass."""
@@ -89,7 +96,7 @@ class PairLoss:
 
     def change(self, move: Tensor, left: Rows, right: Rows) -> Tensor:
         """What `move` adds to that half gradient, from every pair between two batches whose weights add up to 1."""
-        moments = self.z_axes.lower(right.z.transposed_times(right.weight * right.x.times(self.x_axes.lift(move))))
+        moments = self.z_axes.lower(_moments(self.x_axes.lift(move), False, right)[0])
         return self.x_axes.lower(_pulled(self.z_axes.lift(moments), left)[0]).add_(move, alpha=self.ridge)
 
     def samples(self, counts: Sequence[int], generator: torch.Generator) -> Iterator[tuple[Rows, float]]:
@@ -102,10 +109,14 @@ class PairLoss:
         return self.shards.map(partial(_sample, self.x_axes, self.z_axes, self.total), counts, seeds)
 
 
-def _moments(coefficients: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-    excess = rows.x.times(coefficients).sub_(rows.y)
-    weighted = rows.weight * excess
-    return rows.z.transposed_times(weighted), weighted @ excess
+def _moments(coefficients: Tensor, with_y: bool, rows: Rows) -> tuple[Tensor]:
+    fitted = rows.x.times(coefficients)
+    return (rows.z.transposed_times((fitted.sub_(rows.y) if with_y else fitted).mul_(rows.weight)),)
+
+
+def _residual_sums(coefficients: Tensor, rows: Rows) -> tuple[float, float]:
+    residual = rows.y - rows.x.times(coefficients)
+    return float(rows.weight @ residual), float(rows.weight @ residual.square())
 
 
 def _pulled(coefficients: Tensor, rows: Rows) -> tuple[Tensor]:

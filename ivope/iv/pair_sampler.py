@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -26,7 +27,7 @@ class Draws(NamedTuple):
 
 
 class InstrumentSampler:
-    """Draws an instrument from p(m), and rows from p(i | m), which is in proportion to w_i |z_im|. Signs are carried."""
+    """Draws an instrument from p(m), then rows in proportion to w_i |z_im|. Their signs are carried."""
 
     def __init__(self, weighted_z: scipy.sparse.sparray, device: torch.device) -> None:
         by_column = weighted_z.tocsc()
@@ -64,7 +65,7 @@ class UniformSampler:
         return Draws(rows[..., None], size * torch.stack([kernel, torch.ones_like(kernel)])[..., None])
 
 
-SAMPLERS = {"instrument": InstrumentSampler, "uniform": UniformSampler}
+SAMPLERS: dict[str, Any] = {"instrument": InstrumentSampler, "uniform": UniformSampler}
 
 
 def weighted_instruments(rows: Rows, axes: Standard, total: float) -> scipy.sparse.csr_array:
@@ -80,11 +81,10 @@ def adagrad(loss: PairLoss, sampler: str, rate: float, generator: torch.Generato
     assert isinstance(rows, Rows) and isinstance(loss.x_axes, Standard) and isinstance(loss.z_axes, Standard)
     draws = SAMPLERS[sampler](weighted_instruments(rows, loss.z_axes, loss.total), generator.device)
     theta, squares, scale = loss.x_axes.zeros(), loss.x_axes.zeros().numpy(), loss.x_axes.scale.numpy()
-    step = rate * math.sqrt(loss.moments(theta)[1] / len(theta))
+    step = rate / 3 * math.sqrt(loss.variance(theta) / len(theta))
     while True:
-        moments, variance = loss.moments(theta)
-        value = dot(moments, moments) + loss.ridge * dot(theta, theta)
-        yield Epoch(theta, value, loss.gradient(theta, moments), variance, 0.0)
+        moments = loss.moments(theta)
+        yield Epoch(theta, dot(moments, moments), loss.gradient(theta, moments), partial(loss.variance, theta), 0.0)
         theta = theta.clone()
         for _ in range(-(-len(rows.y) // CHUNK_PAIRS)):
             pairs, factors = (part[..., 0].numpy() for part in draws.draw(CHUNK_PAIRS, 1, generator))

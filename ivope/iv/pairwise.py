@@ -39,7 +39,7 @@ class Pairwise(Iterative, Estimator):
 
     Attributes:
         sampler: `instrument` is the paper's, one pair a step with AdaGrad, and `uniform` is its baseline.
-        rate: the step, over the loss's greatest curvature; or AdaGrad's, over a typical coefficient.
+        rate: the step, over the loss's greatest curvature; or AdaGrad's, over a third of a typical coefficient.
         prototypes: the most at the finest resolution, where the features are not given.
     """
 

@@ -78,7 +78,11 @@ def _model_free(studies: Sequence[Study]) -> dict[Study, tuple[Fit, Fit]]:
     if not studies:
         return {}
     try:
-        fits = zip(fit_all(FQE(steps=steps_for(studies[0].log, 1500)), studies), fit_all(KIV(centres=250), studies), strict=True)
+        fits = zip(
+            fit_all(FQE(steps=steps_for(studies[0].log, 1500)), studies),
+            fit_all(KIV(centres=250), studies),
+            strict=True,
+        )
     except (FloatingPointError, torch.linalg.LinAlgError):
         return {} if len(studies) == 1 else {study: fit for one in studies for study, fit in _model_free([one]).items()}
     return dict(zip(studies, fits, strict=True))

@@ -22,8 +22,8 @@ ROUNDING = 3e-7  # of float32
 
 
 def steps_for(log: Log, most: int) -> int:
-    """A log of fewer than 100,000 rows gets fewer training steps."""
-    return round(most * min(1, len(log) / 100_000) ** 0.3)
+    """A log of fewer than 100,000 rows gets fewer training steps, and a very short one fewer still."""
+    return round(most * min(1, len(log) / 100_000) ** 0.3 * min(1, max(len(log), 1000) / 8000) ** 0.5)
 
 
 class Step(NamedTuple):

@@ -34,7 +34,7 @@ class Model(Settings):
         return Dynamics.of(study.log, study.seed, study.device, self.steps)
 
     def rollouts(self, study: Study) -> Rollouts:
-        episodes = min(self.episodes, max(3600, len(study.log) // 3))
+        episodes = min(self.episodes, max(1800, min(3600, len(study.log)), len(study.log) // 3))
         return study.derived(
             self, lambda: roll_out(study.log, self.dynamics(study), study.policy, episodes, study.seed)
         )

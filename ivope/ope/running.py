@@ -13,6 +13,7 @@ import torch
 
 from ivope import executors, progress, shipping
 from ivope.errors import InputError
+from ivope.iv.devices import OUT_OF_MEMORY
 from ivope.iv.isolation import isolated, seed_globals
 from ivope.ope import diagnostics
 from ivope.ope.estimators import Method, find
@@ -73,16 +74,18 @@ def _timed(name: str, method: Method, studies: Sequence[Study]) -> list[Outcome]
     except Exception as error:
         if len(studies) > 1:
             return [outcome for study in studies for outcome in _timed(name, method, [study])]
-        findings = [
-            Finding(math.nan, flags=[f"{name} failed: {type(error).__name__}: {error}. Try another estimator."])
-        ]
+        cause = f"{type(error).__name__}: {error}. Try another estimator"
+        cause = OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else cause
+        findings = [Finding(math.nan, flags=[f"{name} failed: {cause}."])]
     seconds = (time.perf_counter() - start) / len(studies)
     return [(_lightened(finding), seconds) for finding in findings]
 
 
 def _lightened(finding: Finding) -> Finding:
     """Without the arrays that are as long as the log, and have done their work."""
-    return dataclasses.replace(finding, fit=finding.fit and dataclasses.replace(finding.fit, adjoint=None, own_residual=None))
+    return dataclasses.replace(
+        finding, fit=finding.fit and dataclasses.replace(finding.fit, adjoint=None, own_residual=None)
+    )
 
 
 def _spread(

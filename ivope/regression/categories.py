@@ -93,12 +93,14 @@ def as_table(argument: str, value: Any) -> pa.Table | None:
             for _, cells in frame.items()
         ]
     except pa.ArrowException as error:
-        raise InputError(f"{argument} has a column of mixed types ({error!s:.200}); give each column one type") from None
+        raise InputError(
+            f"{argument} has a column of mixed types ({error!s:.200}); give each column one type"
+        ) from None
     return pa.table(arrays, names=list(map(str, frame.columns)))
 
 
 def columns_of(argument: str, table: pa.Table, others: Iterable[pa.Table], intercept: bool) -> list[Column]:
-    """Levels are sorted, or in a categorical's own order. Each factor drops its first, but for one with no intercept."""
+    """Levels are sorted, unless they have an order. Each factor drops its first, but one if there is no intercept."""
     names = table.column_names
     if not names or not len(table) or len(set(names)) < len(names):
         raise InputError(f"{argument} has {len(table)} rows and columns {names!r:.200}; give rows, and distinct names")

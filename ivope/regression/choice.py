@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ivope.iv.dfiv import DFIV
 from ivope.iv.estimator import Estimator, Settings
+from ivope.iv.features import nystrom
 from ivope.iv.first_stage import FirstStage
 from ivope.iv.focus import prepared
 from ivope.iv.kiv import KIV
 from ivope.iv.pair_loss import Shards
-from ivope.iv.scaled import Scaled, floats
+from ivope.iv.scaled import Scaled, floats, in_chunks
 from ivope.iv.training import HELD_OUT_SHARE, MARGIN, MOST_HELD_OUT, violation
 from ivope.iv.twosls import TwoSLS
 from ivope.regression import linear
@@ -28,11 +29,14 @@ LEAST_ROWS = 200
 TEST_ROWS = 30_000
 # The line is given up if its moments fail a test at this level.
 LEVEL = 0.002
+# Or at this level, if a regression with control functions, which assumes more and sees more, is sure of a bend.
+DOUBT_LEVEL = 0.1
+SURE_LEVEL = 1e-6
 
 
 def is_open(inputs: Inputs) -> bool:
     """Whether the model need not be linear."""
-    layout, rows = inputs.layout, np.count_nonzero(inputs.weight)
+    layout, rows = inputs.layout, int(np.count_nonzero(inputs.weight))
     encodings = layout.z, *layout.regressors
     small = sum(encoding.width for encoding in encodings) <= MOST_COLUMNS
     images = any(len(encoding.shape) > 1 for encoding in encodings)
@@ -52,9 +56,9 @@ def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Ans
     if len(inputs.layout.shift) + inputs.layout.z.width <= MOST_COLUMNS and not _is_wide(inputs):
         line = _line(inputs, seed)
         # A line that z itself cannot identify may yet be identified by functions of z.
-        if not line.flags or whole.first_stage.flags:
-            if (chance := _line_holds(scaled)) > LEVEL or whole.first_stage.identified is False:
-                return TwoSLS(), _because(line, f"Nothing in the data speaks against a line (p = {chance:.2g}).")
+        usable, chance = not line.flags or whole.first_stage.flags, _line_holds(scaled)
+        if usable and (whole.first_stage.identified is False or _is_straight(scaled, chance)):
+            return TwoSLS(), _because(line, f"The moments do not rule out a line (p = {chance:.2g}).")
 
     order = np.random.default_rng(seed).permutation(len(inputs.y))
     held, rest = np.split(order, [min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(order)))])
@@ -78,13 +82,29 @@ def _line(inputs: Inputs, seed: int) -> Answer:
     return linear.solve(TwoSLS(), Totals.of(inputs.layout, shards), shards, seed, torch.device("cpu"))[1]
 
 
+def _is_straight(scaled: Scaled, chance: float) -> bool:
+    if not (LEVEL < chance < DOUBT_LEVEL and scaled.problem.controlled):
+        return chance > LEVEL
+    first = FirstStage.of(scaled)
+    rows = first.order[:TEST_ROWS]
+    points = scaled.stencil[0].points[rows]
+    columns = _centred(scaled, rows, points, first.controls[rows], scaled.y[rows, None])
+    bends = _centred(scaled, rows, in_chunks(nystrom(points, 12), points)[:, 1:])
+    axes, sizes, _ = torch.linalg.svd(torch.cat([columns[:, :-1], bends], 1), full_matrices=False)
+    return _hansen(axes[:, sizes > 1e-5 * sizes[0]], columns) > SURE_LEVEL
+
+
+def _centred(scaled: Scaled, rows: Tensor, *blocks: Tensor) -> Tensor:
+    """Side by side, and times the root of the weights."""
+    columns, weight = torch.cat(blocks, 1).double(), scaled.weight[rows].double()
+    return weight[:, None].sqrt() * (columns - weight @ columns / weight.sum())
+
+
 def _line_holds(scaled: Scaled) -> float:
     """The p-value of Hansen's J test of a linear model, with smooth functions of z as its instruments."""
     first = FirstStage.of(scaled)
     rows = first.order[:TEST_ROWS]
-    tests, root = first.tests(rows), scaled.weight[rows, None].double().sqrt()
-    columns = torch.cat([scaled.stencil[0].points[rows], scaled.y[rows, None]], 1).double()
-    columns = root * (columns - (root.square() * columns).sum(0) / root.square().sum())
+    tests, columns = first.tests(rows), _centred(scaled, rows, scaled.stencil[0].points[rows], scaled.y[rows, None])
     # The smoothest few tests have the most power against a gentle bend, and all of them against the rest.
     sizes = {min(columns.shape[1] - 1 + spare, tests.shape[1]) for spare in (3, 10, tests.shape[1])}
     return min(1.0, len(sizes) * min(_hansen(tests[:, -size:], columns) for size in sizes)) if tests.shape[1] else 1.0

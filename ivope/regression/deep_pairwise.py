@@ -32,7 +32,7 @@ CENTRING_ROWS = 256
 
 @dataclass(frozen=True, eq=False)
 class SparseNetwork:
-    """`first` has a row for each column: a linear term, then the first hidden layer. Only touched rows get a gradient."""
+    """`first` has a row for each column: a linear term, then the first hidden layer. Its gradient is sparse."""
 
     first: Tensor
     bias: Tensor
@@ -47,10 +47,14 @@ class SparseNetwork:
         mean = torch.where(counts == len(x), sums / len(x), 0)
         variance = squares / counts.clamp(min=1) - mean.square()
         scale = torch.where(variance > 1e-11 * mean.square(), variance.rsqrt(), 0)
-        first = torch.randn(x.width, 1 + width, generator=generator, device=generator.device) * (len(x) / x.entries) ** 0.5
+        first = (
+            torch.randn(x.width, 1 + width, generator=generator, device=generator.device) * (len(x) / x.entries) ** 0.5
+        )
         first[:, 0] = 0
         bias = torch.randn(width, generator=generator, device=generator.device)
-        return cls(first.requires_grad_(), bias.requires_grad_(), Networks.new(1, (width, width, 1), generator), mean, scale)
+        return cls(
+            first.requires_grad_(), bias.requires_grad_(), Networks.new(1, (width, width, 1), generator), mean, scale
+        )
 
     def __call__(self, x: DeviceSparse) -> Tensor:
         sizes = ((x.values - self.mean[x.columns]) * self.scale[x.columns]).float()
@@ -82,7 +86,10 @@ class OnRows:
     @torch.no_grad()
     def __call__(self, matrix: Any) -> np.ndarray:
         x, own = Sparse.of(as_csr(matrix)), isinstance(self.network, SparseNetwork) or self.shape is None
-        parts = (DeviceSparse.of(x.cut(part.start, part.stop), self.device) for part in chunks(len(x), 64 if own else x.width))
+        parts = (
+            DeviceSparse.of(x.cut(part.start, part.stop), self.device)
+            for part in chunks(len(x), 64 if own else x.width)
+        )
         return self.level + self.scale * torch.cat([self.outputs(part) for part in parts]).double().cpu().numpy()
 
 

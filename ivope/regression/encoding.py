@@ -13,7 +13,7 @@ from ivope.iv.csr import Sparse
 from ivope.regression import categories
 from ivope.regression.categories import Column
 
-Matrix = np.ndarray | scipy.sparse.csr_array
+Matrix = Any  # a NumPy array or a SciPy CSR array, with two axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,9 @@ class Encoding:
         if self.shift is None or not self.shift.any():
             return matrix
         # A shifted column is stored whole, zeros included.
-        return scipy.sparse.csr_array((matrix.data - self.shift[matrix.indices], matrix.indices, matrix.indptr), matrix.shape)
+        return scipy.sparse.csr_array(
+            (matrix.data - self.shift[matrix.indices], matrix.indices, matrix.indptr), matrix.shape
+        )
 
 
 def numbers(argument: str, value: Any) -> Matrix:
@@ -103,10 +105,12 @@ def numbers(argument: str, value: Any) -> Matrix:
         if scipy.sparse.issparse(matrix):
             matrix = scipy.sparse.csr_array(matrix)
         if matrix.dtype not in (np.float32, np.float64):
-            matrix = matrix.astype(np.result_type(matrix.dtype, np.float32) if matrix.dtype != object else float, copy=False)
+            matrix = matrix.astype(
+                np.result_type(matrix.dtype, np.float32) if matrix.dtype != object else float, copy=False
+            )
     except (ValueError, TypeError) as error:
         raise InputError(
-            f"{argument} must hold real numbers, in rows of one length ({error!s:.200}); give categories as a data frame"
+            f"{argument} must hold real numbers, in rows of one length ({error!s:.200}); put labels in a data frame"
         ) from None
     if not math.prod(matrix.shape):
         raise InputError(f"{argument} has shape {matrix.shape}; give at least one row and one column")
@@ -117,7 +121,9 @@ def _from_torch(tensor: Any) -> Any:
     if "sparse" not in str(tensor.layout):
         return (tensor.float() if tensor.element_size() < 4 else tensor).numpy()
     entries = tensor.to_sparse_coo().coalesce()
-    return scipy.sparse.coo_array((_from_torch(entries.values()), tuple(entries.indices().numpy())), tuple(tensor.shape))
+    return scipy.sparse.coo_array(
+        (_from_torch(entries.values()), tuple(entries.indices().numpy())), tuple(tensor.shape)
+    )
 
 
 def check_finite(argument: str, matrix: Matrix, first_row: int = 0, encoding: Encoding | None = None) -> None:

@@ -82,7 +82,7 @@ class TwoStage:
         return _correlations(zz / weight, z, z), _correlations(xx / weight, x, x)
 
     def _solve_square(self) -> bool:
-        """With as many instruments as treatments, Z'Z and X'X bear only on the test of strength, and a sample will do."""
+        """With an instrument for each treatment, Z'Z and X'X serve only the test of strength, so a sample will do."""
         totals, size = self.totals, len(self.zx)
         every = min(totals.rarest // SAMPLED_ENTRIES, int(totals.effective_rows) // (30 * size))
         if self.zx.shape[1] != size or size <= FEW_COLUMNS or every < 2:
@@ -179,7 +179,7 @@ class TwoStage:
         totals, z = self.totals, self.totals.z
         x_part, z_part = totals.x.lift(torch.from_numpy(on_x)), z.lift(torch.from_numpy(on_z))
         x_part[-1] += on_y * totals.y_mean
-        squares, by_cluster = 0.0, None
+        squares, by_cluster = np.zeros(()), None
         for part in self.shards.map(partial(_scores, x_part, z_part if on_z.any() else None, on_y)):
             if isinstance(part, np.ndarray):
                 squares = squares + part
@@ -205,7 +205,11 @@ def _own_products(every: int, rows: Rows) -> list[Tensor]:
         some = torch.from_numpy(spread_rows(len(rows.y), len(rows.y) // every + 1))
         rows = rows.take(some, rows.weight[some])
     sides, weight = (rows.z, rows.x), rows.weight
-    return [*(side.products(side, weight) for side in sides), *(s.transposed_times(weight) for s in sides), weight.sum()]
+    return [
+        *(side.products(side, weight) for side in sides),
+        *(s.transposed_times(weight) for s in sides),
+        weight.sum(),
+    ]
 
 
 def _scores(on_x: Tensor, on_z: Tensor | None, on_y: float, rows: Rows) -> Any:

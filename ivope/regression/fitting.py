@@ -3,6 +3,8 @@
 import numbers
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from ivope.errors import InputError, unknown
 from ivope.iv.deepgmm import AGMM, DeepGMM
 from ivope.iv.deepiv import DeepIV
-from ivope.iv.devices import checked_seed, device_named
+from ivope.iv.devices import OUT_OF_MEMORY, checked_seed, device_named
 from ivope.iv.dfiv import DFIV
 from ivope.iv.estimator import Settings
 from ivope.iv.isolation import MOST_THREADS, isolated
@@ -32,7 +34,8 @@ from ivope.regression.result import Regression
 from ivope.regression.totals import Totals
 
 METHODS: dict[str, Any] = {
-    kind.name: kind for kind in (TwoSLS, Pairwise, Rowwise, LBFGS, DeepPairwise, DFIV, KIV, DeepGMM, AGMM, DeepIV, LeastSquares)
+    kind.name: kind
+    for kind in (TwoSLS, Pairwise, Rowwise, LBFGS, DeepPairwise, DFIV, KIV, DeepGMM, AGMM, DeepIV, LeastSquares)
 }
 PLOT_ROWS = 3000
 # On less data a second thread only waits.
@@ -78,30 +81,43 @@ class Request:
     def fit(self, piece: Piece) -> Regression:
         layout = Layout.of(lambda: iter([piece]), self.intercept)
         inputs = Inputs.of(layout, piece, Clusters())
-        device = device_named(self.device, len(inputs.y) * len(layout.shift))
-        threads = MOST_THREADS if len(inputs.y) * len(layout.shift) > ONE_THREAD_NUMBERS else 1
-        if self.method is None and not self.bootstrap and choice.is_open(inputs):
-            with isolated(self.seed, threads):
-                fit = self._finished(layout, len(inputs.y), *choice.best(inputs, self.seed, device))
-        elif self.linear:
+        if self.linear and (self.method or self.bootstrap or not choice.is_open(inputs)):
             fit = self.fit_linear(layout, Shards([inputs.rows()]))
         else:
-            with isolated(self.seed, threads):
-                solve = DeepPairwise.solve if isinstance(self.method, DeepPairwise) else nonlinear.solve
-                fit = self._finished(layout, len(inputs.y), self.method, solve(self.method, inputs, self.seed, device))
+            size = len(inputs.y) * len(layout.shift)
+            with self._running(MOST_THREADS if size > ONE_THREAD_NUMBERS else 1):
+                fit = self._finished(layout, len(inputs.y), *self._solved(inputs, device_named(self.device, size)))
         if len(layout.shift) > choice.MOST_COLUMNS:
             return fit
         return replace(fit, sample={"inputs": inputs.where(spread_rows(len(inputs.y), PLOT_ROWS))})
 
     def fit_linear(self, layout: Layout, shards: Shards) -> Regression:
-        totals = Totals.of(layout, shards)
-        device = device_named(self.device, totals.entries)
-        method, answer = linear.solve(self.method, totals, shards, self.seed, device, self.bootstrap)
+        with self._running(MOST_THREADS):
+            totals = Totals.of(layout, shards)
+            device = device_named(self.device, totals.entries)
+            method, answer = linear.solve(self.method, totals, shards, self.seed, device, self.bootstrap)
         return self._finished(layout, sum(totals.shard_rows), method, answer)
+
+    def _solved(self, inputs: Inputs, device: torch.device) -> tuple[Settings, Answer]:
+        if self.method is None:
+            return choice.best(inputs, self.seed, device)
+        if isinstance(self.method, DeepPairwise):
+            return self.method, self.method.solve(inputs, self.seed, device)
+        return self.method, nonlinear.solve(self.method, inputs, self.seed, device)
+
+    @contextmanager
+    def _running(self, threads: int) -> Iterator[None]:
+        try:
+            with isolated(self.seed, threads):
+                yield
+        except torch.OutOfMemoryError:
+            raise InputError(OUT_OF_MEMORY) from None
 
     def _finished(self, layout: Layout, rows: int, method: Settings, answer: Answer) -> Regression:
         own = {
-            name: type(value).__name__ if isinstance(value, torch.nn.Module) else getattr(value, "item", lambda v=value: v)()
+            name: type(value).__name__
+            if isinstance(value, torch.nn.Module)
+            else getattr(value, "item", lambda v=value: v)()
             for name, value in method.get_params().items()
         }
         asked = {name: getattr(self, name) for name in ("intercept", "bootstrap", "seed", "device")}
@@ -142,4 +158,5 @@ def regress(
         bootstrap: how many Bayesian-bootstrap fits give a linear model's standard errors.
     """
     request = Request.of(estimator, intercept, bootstrap, seed, device)
-    return warned(request.fit({"x": x, "z": z, "y": y, "covariates": covariates, "weight": weight, "cluster": cluster}))
+    piece = {"x": x, "z": z, "y": y, "covariates": covariates, "weight": weight, "cluster": cluster}
+    return warned(request.fit(piece))

@@ -102,7 +102,9 @@ class Inputs:
         if (given := piece.get("weight")) is not None:
             weight = dense(_single(Encoding.of("weight", given, (), False))(given, first_row))[:, 0].astype(np.float64)
         if (weight < 0).any():
-            raise InputError(f"weight is negative at row {first_row + (weight < 0).argmax()}; give weights of 0 or more")
+            raise InputError(
+                f"weight is negative at row {first_row + (weight < 0).argmax()}; give weights of 0 or more"
+            )
         covariates = layout.covariates(piece["covariates"], first_row) if layout.covariates else None
         cluster = None if piece.get("cluster") is None else clusters(piece["cluster"])
         x, z = layout.x(piece["x"], first_row), layout.z(piece["z"], first_row)

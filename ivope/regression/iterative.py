@@ -55,13 +55,16 @@ def path(
 def solve(method: Iterative, totals: Totals, shards: Shards, seed: int, device: torch.device) -> Answer:
     most = method.epochs or (SINGLE_PAIR_EPOCHS if single_pairs(method) else EPOCHS)
     ridge, curve = 0.0 if single_pairs(method) else ridge_of(method, totals), []
-    goal = method.tolerance * min(1, totals.entries / CHEAP_ENTRIES)
+    goal, variance = method.tolerance * min(1, totals.entries / CHEAP_ENTRIES), math.inf
     with progress.stage(f"{method.name} steps") as advance:
         for epoch, linear in itertools.islice(path(method, totals, shards, seed, device), most + 1):  # noqa: B007
             curve.append(epoch.loss)
             advance(1)
-            distance = _distance(epoch, totals, ridge)
+            distance = _distance(epoch, totals, ridge, variance)
             stalled = len(curve) > 10 and curve[-1] >= curve[-11] and not single_pairs(method)
+            if distance <= goal or stalled or len(curve) > most:
+                variance = epoch.variance()
+                distance = _distance(epoch, totals, ridge, variance)
             if distance <= goal or stalled:
                 break
     converged, flags = distance <= method.tolerance, counting_faults(totals)
@@ -75,7 +78,7 @@ def solve(method: Iterative, totals: Totals, shards: Shards, seed: int, device: 
     return Answer(linear, flags, [], diagnostics, curve, converged, identified)
 
 
-def _distance(epoch: Epoch, totals: Totals, ridge: float) -> float:
+def _distance(epoch: Epoch, totals: Totals, ridge: float, variance: float) -> float:
     """The greater of the distance to the minimiser over its norm, and a fifth of that distance in standard errors."""
     # A direction flatter than this is one that chance could have made, and so is not identified anyway.
     least_curvature = ridge + max(totals.instruments - totals.treatments, 1) / totals.effective_rows
@@ -84,9 +87,9 @@ def _distance(epoch: Epoch, totals: Totals, ridge: float) -> float:
         return math.inf if excess else 0.0
     flattest = epoch.flattest * UNSEEN_FLATNESS if 0 < epoch.flattest < math.inf else least_curvature
     relative = excess / max(ridge, flattest) / size
-    sampling = epoch.variance * min(totals.treatments, totals.instruments) / totals.effective_rows
-    # With no noise at all, eight digits are enough.
-    return math.sqrt(max(relative, min(excess / (25 * sampling or 1e-300), 1e10 * relative)))
+    # Data with no noise at all count as having a little.
+    sampling = max(variance, 1e-12 * size) * min(totals.treatments, totals.instruments) / totals.effective_rows
+    return math.sqrt(max(relative, excess / (25 * sampling)))
 
 
 def single_pairs(method: Iterative) -> bool:

@@ -29,6 +29,7 @@ LEAST_ROWS = 30
 MAX_NUMBERS = 10**9
 STRENGTH_ROWS = 100_000
 DENSITY_MEMBERS = 2
+DENSITY_STEPS = 1200
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,9 @@ class Prepared:
 
     def solve(self, method: Estimator, seed: int, device: torch.device, problem: Problem | None = None) -> Answer:
         fit = method.fit(problem or self.problem, seed=seed, device=device)
-        answer = replace(self.first_stage, function=replace(self.on_dense, function=fit.function), curve=list(fit.losses))
+        answer = replace(
+            self.first_stage, function=replace(self.on_dense, function=fit.function), curve=list(fit.losses)
+        )
         if isinstance(method, LeastSquares):
             return Answer(answer.function, notes=["Plain regression ignores z, and is not causal."], curve=answer.curve)
         if not np.isfinite(fit(self.problem.stencil[0].points.values[:1000])).all():
@@ -102,13 +105,13 @@ def _term(points: np.ndarray, shape: tuple[int, ...] | None) -> Term:
 
 
 def _wide_first_stage(directions: int, moved: bool) -> Answer:
-    note = f"x is wider than z. The fit follows {directions} of the directions that z moves it in, and is flat in the rest."
+    note = f"x is wider than z. The fit follows {directions} of the directions that z moves, and is flat in the rest."
     fault = "not identified: the instruments move x no more than chance would. Use other instruments, or more rows."
     return Answer(None, [] if moved else [fault], [note], identified=None if moved else False)
 
 
 def _first_stage(x: np.ndarray, z: np.ndarray, shared: np.ndarray, weight: np.ndarray) -> Answer:
-    """The stronger of two linear first stages, on z and on its powers and products, given a flexible fit of `shared`."""
+    """The stronger of two first stages, on z and on its powers and products, given a flexible fit of `shared`."""
     some = spread_rows(len(x), STRENGTH_ROWS)
     x, z, shared, weight = x[some], z[some], shared[some], weight[some]
     few = z[:, :8].clip(-4, 4)
@@ -137,7 +140,12 @@ def _redrawn(problem: Problem, size: int, rows: np.ndarray, seed: int, generator
         targets = np.column_stack([treatment.values[:, :size], (problem.y - problem.level) / problem.scale])
         training = Rows(floats(z, device), floats(targets, device), floats(problem.weight, device), folds(len(z), own))
         resolution = torch.full((size + 1,), 1e-4, device=device)
-        settings: dict[str, Any] = {"members": DENSITY_MEMBERS, "hidden": (64, 64), "steps": 1200, "least_spread": 0.01}
+        settings: dict[str, Any] = {
+            "members": DENSITY_MEMBERS,
+            "hidden": (64, 64),
+            "steps": DENSITY_STEPS,
+            "least_spread": 0.01,
+        }
         return Density.fit(training, resolution, "learning x given z", **settings, generator=own)
 
     density, rows = problem.derived(("density", seed, device), learn), rows[: len(rows) - len(rows) % DENSITY_MEMBERS]

@@ -29,7 +29,8 @@ def curves(fit: Any, data: dict[str, Any] | None, column: int, path: PathLike | 
         outcome = Layout.of(lambda: iter([piece]), True).y
         inputs = Inputs.of(Layout(fit.x, fit.x, outcome, fit.covariates, True), piece, Clusters())
     matrix = dense(inputs.beside_covariates(inputs.x))
-    grid = np.linspace(*np.quantile(matrix[:, column], [0.005, 0.995]), 100)
+    low, high = np.quantile(matrix[:, column], [0.005, 0.995])
+    grid = np.linspace(low, high, 100)
     figure = Figure(figsize=(6.5, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.scatter(matrix[:, column], inputs.y, s=5, color="0.75", linewidths=0, label="data")

@@ -18,6 +18,7 @@ from ivope.regression.encoding import dense
 FEW_COLUMNS = 16
 COMPONENTS = 800
 JOINT_TESTS = 200
+NOISE_SHARE = 0.7
 REDUCTION_ROWS = 20_000
 
 
@@ -62,7 +63,8 @@ def reducer(x: np.ndarray, shape: tuple[int, ...], z: np.ndarray, y: np.ndarray)
     scores = Whitener(mean, axes)(x[some]).astype(np.float64)
     scores -= scores.mean(0)
     variance, turn = np.linalg.eigh(scores.T @ scores / len(some))
-    turn /= np.sqrt(variance.clip(min=1e-9 * variance[-1]))
+    variance = variance.clip(min=1e-9 * variance[-1])
+    turn /= np.sqrt(variance)
     white, joint = scores @ turn, _smooth_functions(z[some], min(count // 2 + 1, JOINT_TESTS))
     found, moved = np.zeros((len(turn), 0)), False
     singles = [_smooth_functions(column[:, None], 12) for column in z[some].T[: FEW_COLUMNS // 2]]
@@ -74,8 +76,10 @@ def reducer(x: np.ndarray, shape: tuple[int, ...], z: np.ndarray, y: np.ndarray)
         found, moved = np.hstack([found, directions[:, beats_chance][:, :most]]), moved or bool(beats_chance.any())
     if not moved:
         return Whitener(mean, axes @ turn @ directions[:, :1]), False
-    needed = _needed(white @ found, joint / len(some) ** 0.5, y[some])
-    return Whitener(mean, axes @ turn @ found[:, needed]), True
+    found = found[:, _needed(white @ found, joint / len(some) ** 0.5, y[some])]
+    # Noise in x shrinks each faint component's weight, as it does any slope. The faintest one shows its size.
+    found /= (1 - NOISE_SHARE * variance[0] / variance)[:, None]
+    return Whitener(mean, axes @ turn @ found / np.linalg.norm(found, axis=0)), True
 
 
 def _needed(scores: np.ndarray, tests: np.ndarray, y: np.ndarray) -> list[int]:
@@ -114,7 +118,7 @@ def _smooth_functions(z: np.ndarray, count: int) -> np.ndarray:
 def _moments(values: np.ndarray, pixels: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each column's mean, and its inverse spread, or 0 if it has none. Pixels share one unit."""
     mean = values.mean(0, dtype=np.float64)
-    variance = sum(np.square(values[part] - mean).sum(0) for part in chunks(*values.shape)) / len(values)
+    variance = np.sum([np.square(values[part] - mean).sum(0) for part in chunks(*values.shape)], 0) / len(values)
     varies = values.max(0) > values.min(0)
     return mean, varies / np.sqrt(np.where(varies, variance.max() if pixels else variance, 1))
 

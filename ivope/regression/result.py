@@ -62,7 +62,9 @@ class Regression:
         blocks = [self.x(x), *([self.covariates(covariates)] if self.covariates else [])]
         count = max(block.shape[0] for block in blocks)
         if any(block.shape[0] not in (1, count) for block in blocks):
-            raise InputError(f"x has {blocks[0].shape[0]:,} rows, and covariates has {blocks[1].shape[0]:,}; match them")
+            raise InputError(
+                f"x has {blocks[0].shape[0]:,} rows, and covariates has {blocks[1].shape[0]:,}; match them"
+            )
         blocks = [block if block.shape[0] == count else block[np.zeros(count, int)] for block in blocks]
         return np.asarray(self.answer.function(joined(blocks))).reshape(count)
 
@@ -139,7 +141,9 @@ class Regression:
             "notes": self.notes + cut,
             "diagnostics": {name: strict(value) for name, value in self.diagnostics.items()},
             "curve": [loss for loss in self.curve if math.isfinite(loss)],
-            "coefficients": [dict(zip(table, map(strict, row), strict=True)) for row in zip(*table.values(), strict=True)],
+            "coefficients": [
+                dict(zip(table, map(strict, row), strict=True)) for row in zip(*table.values(), strict=True)
+            ],
         }
 
     def summary(self) -> str:

@@ -87,7 +87,13 @@ def load(kind: Any, path: PathLike, network: Any) -> Any:
             return _filled(network, whole(content))
         if tag == "dict":
             return {key: whole(item) for key, item in content.items()}
-        return torch.device("cpu") if tag == "cpu" else tuple(whole(content)) if tag == "tuple" else KINDS[tag](**whole(content))
+        return (
+            torch.device("cpu")
+            if tag == "cpu"
+            else tuple(whole(content))
+            if tag == "tuple"
+            else KINDS[tag](**whole(content))
+        )
 
     try:
         with safetensors.safe_open(path, "numpy") as file:

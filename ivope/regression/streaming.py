@@ -34,8 +34,8 @@ def fit_pieces(request: Request, pieces: Callable[[], Iterator[Piece]], executor
             return request.fit_linear(layout, Shards(loaders, executor))
     except OSError as error:
         raise InputError(
-            f"cannot keep a scratch copy of the rows in {cache_folder()}: {error}; set IVOPE_CACHE to a folder that has "
-            "room, and that every worker can read"
+            f"cannot keep a scratch copy of the rows in {cache_folder()}: {error}; set IVOPE_CACHE to a folder that "
+            "has room, and that every worker can read"
         ) from None
 
 

@@ -13,7 +13,9 @@ def summary_of(fit: Any) -> str:
     lines = [f"{title}: {fit.rows:,} rows, {fit.seconds:.2g} s, {fit.status}", ""]
     if fit.linear:
         lines += [*_table(fit.table()), ""]
-    if shown := [f"{label} {fit.diagnostics[name]:,.4g}" for name, label in _DIAGNOSTICS.items() if fit.diagnostics.get(name)]:
+    if shown := [
+        f"{label} {fit.diagnostics[name]:,.4g}" for name, label in _DIAGNOSTICS.items() if fit.diagnostics.get(name)
+    ]:
         lines.append(", ".join(shown))
     remarks = [*fit.notes, *(f"Warning, {flag}" for flag in fit.flags)]
     return "\n".join(lines + [textwrap.fill(remark, 110, subsequent_indent="  ") for remark in remarks]).strip()

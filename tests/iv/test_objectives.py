@@ -24,12 +24,12 @@ def confounded():
 @pytest.mark.parametrize(
     "estimator",
     [
-        ivope.DFIV(steps=150, width=16, stage_batch=2048, ridge2=0.01),
-        ivope.DeepGMM(steps=1000, width=16, game_batch=512, ridge2=0.01),
-        ivope.AGMM(steps=1000, width=16, game_batch=512, ridge2=0.01),
-        ivope.KIV(centres=30, ridge2=3),
+        ivope.DFIV(steps=300, width=3, warm_share=0, rate=0.03),
+        ivope.DeepGMM(steps=1000, width=16, game_batch=512, warm_share=0),
+        ivope.AGMM(steps=1000, width=16, game_batch=512, warm_share=0),
+        ivope.KIV(centres=30),
         ivope.TwoSLS(prototypes=6, ridge2=100),
-        ivope.Pairwise(prototypes=4, epochs=10),
+        ivope.Pairwise(prototypes=4, epochs=3, ridge=0.003),
     ],
     ids=lambda estimator: estimator.name,
 )
@@ -55,7 +55,7 @@ def test_own_loss_falls_on_a_bellman_problem(estimator):
 def test_pairwise_approaches_the_exact_solve():
     problem = ivope.to_iv(Regulator().log(10_000), lambda obs: -0.6 * obs, 0.8)
     exact, stepped = (
-        method.fit(problem).apply((problem.target,)).mean() for method in (ivope.TwoSLS(), ivope.Pairwise(epochs=200))
+        method.fit(problem).apply((problem.target,)).mean() for method in (ivope.TwoSLS(), ivope.Pairwise(epochs=30))
     )
     assert stepped == pytest.approx(exact, rel=0.02)
 

@@ -18,7 +18,9 @@ _OTHER_MARK = {".": ",", ",": "."}
 
 
 def missing(name: str, row: int) -> InputError:
-    return InputError(f"{name!r} is empty or NaN at row {row} (counting from 0); fill it in or drop that row, or in a log its episode")
+    return InputError(
+        f"{name!r} is empty or NaN at row {row} (counting from 0); fill it in or drop that row, or in a log its episode"
+    )
 
 
 def trimmed(column: Any) -> Any:

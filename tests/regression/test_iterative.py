@@ -1,0 +1,167 @@
+"""The iterative solvers, against dense solves of the loss that they minimise."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ivope
+from ivope.bench.sparse_designs import SparseDesign
+from ivope.iv.csr import DeviceSparse, Sparse
+from ivope.iv.pair_loss import PairLoss, Shards
+from ivope.iv.pair_sampler import SAMPLERS
+from ivope.regression.inputs import Clusters, Inputs, Layout
+from ivope.regression.totals import Totals
+
+SOLVERS = ["pairwise", "rowwise", "lbfgs"]
+CPU = torch.device("cpu")
+
+
+def minimiser(data, ridge):
+    weight = data.get("weight", np.ones(len(data["y"])))
+    x, z = (data[name].toarray() - np.average(data[name].toarray(), 0, weight) for name in "xz")
+    x_spread, z_spread = (np.sqrt(np.average(side**2, 0, weight)) for side in (x, z))
+    moments = (z / z_spread).T * weight / weight.sum()
+    design = moments @ (x / x_spread)
+    return np.linalg.solve(design.T @ design + ridge * np.eye(x.shape[1]), design.T @ moments @ data["y"]) / x_spread
+
+
+def distance(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@settings(max_examples=10, deadline=None, derandomize=True, database=None)
+@given(seed=st.integers(0, 1000), density=st.sampled_from([0.05, 0.9]))
+def test_products_match_scipy(on_device, seed, density):
+    rng = np.random.default_rng(seed)
+    whole = scipy.sparse.random_array((60, 12), density=density, format="csr", rng=rng)
+    rows, vector, values = rng.integers(40, size=30), rng.normal(size=13), rng.normal(size=30)
+    matrix = DeviceSparse.of(Sparse.of(whole), CPU) if on_device else Sparse.of(whole)
+    matrix, dense = matrix.cut(10, 50).take(torch.from_numpy(rows)), np.c_[whole.toarray()[10 + rows], np.ones(30)]
+    np.testing.assert_allclose(matrix.times(torch.from_numpy(vector)), dense @ vector)
+    np.testing.assert_allclose(matrix.times(torch.from_numpy(vector), squared=True), dense**2 @ vector)
+    np.testing.assert_allclose(matrix.transposed_times(torch.from_numpy(values)), values @ dense)
+    for other in () if on_device else (matrix, matrix.cut(0, 30)):
+        found = matrix.products(other, torch.from_numpy(values))
+        np.testing.assert_allclose(found, (dense.T * values @ dense)[:-1, :-1], atol=1e-12)
+
+
+def test_threads_share_the_rows(monkeypatch):
+    data = SparseDesign("valid", 3000, 40, 40).whole(0)
+    alone = [ivope.regress(**data, estimator=name).coef for name in ("2sls", "lbfgs")]
+    monkeypatch.setattr("ivope.iv.csr.THREAD_ENTRIES", 10)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    np.testing.assert_allclose(
+        [ivope.regress(**data, estimator=name).coef for name in ("2sls", "lbfgs")], alone, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_sampled_pairs_give_an_unbiased_gradient(sampler):
+    rng = np.random.default_rng(0)
+    x, residual = rng.normal(size=(30, 4)), rng.normal(size=30)
+    weighted_z = rng.random((30, 1)) * rng.normal(size=(30, 6)) * (rng.random((30, 6)) < [0.1, 0.2, 0.3, 0.9, 0, 0.5])
+    draws = SAMPLERS[sampler](scipy.sparse.csr_array(weighted_z), CPU).draw(
+        400_000, 1, torch.Generator().manual_seed(0)
+    )
+    (left, right), sizes = draws.rows[..., 0].numpy(), draws.factors[..., 0].prod(0).numpy()
+    gradients = (sizes * residual[right])[:, None] * x[left]
+    exact, error = x.T @ weighted_z @ weighted_z.T @ residual, gradients.std(0) / 400_000**0.5
+    assert (np.abs(gradients.mean(0) - exact) < 4 * error).all() and (error < 0.1 * np.abs(exact).max()).all()
+
+
+def test_batches_give_an_unbiased_gradient():
+    data = SparseDesign("valid", 400, 12, 12, density=0.3).whole(0) | {"weight": np.random.default_rng(0).random(400)}
+    layout, generator = Layout.of(lambda: iter([data]), True), torch.Generator().manual_seed(0)
+    shards = Shards([Inputs.of(layout, data, Clusters()).rows()])
+    totals = Totals.of(layout, shards)
+    loss, move = PairLoss(shards, totals.x, totals.z, totals.weight), torch.linspace(-1, 2, 12, dtype=torch.float64)
+    exact = loss.gradient(move, loss.moments(move) - loss.moments(0 * move))
+
+    def batch(count):
+        return next(loss.samples([count], generator))[0]
+
+    changes = torch.stack([loss.change(move, batch(100), batch(100)) for _ in range(1500)])
+    error = changes.std(0) / 1500**0.5
+    assert ((changes.mean(0) - exact).abs() < 4 * error).all() and error.max() < 0.03 * exact.abs().max()
+    np.testing.assert_allclose(loss.change(move, batch(900), batch(900)), exact)
+
+
+@pytest.mark.filterwarnings("ignore:not identified")
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("kind", ["valid", "printed", "advertising", "more instruments"])
+def test_each_solver_reaches_the_minimiser(solver, kind):
+    design = SparseDesign(kind, 20_000, *((330, 40) if kind == "advertising" else (60, 60)))
+    data = design.whole(1) | {"weight": np.random.default_rng(0).random(20_000)}
+    data["x"] = data["x"][:, :20] if kind == "more instruments" else data["x"]
+    fit = ivope.regress(**data, estimator=solver)
+    assert fit.converged and (np.diff(fit.curve) <= 1e-12).all()
+    assert (fit.diagnostics["ridge"] > 0) == (kind == "advertising") == ("ridge" in "".join(fit.flags))
+    assert distance(fit.coef, minimiser(data, fit.diagnostics["ridge"])) < 0.005
+
+
+@pytest.mark.filterwarnings("ignore:did not converge")
+def test_the_papers_sampler_beats_uniform_pairs():
+    data = SparseDesign("valid", 30_000, 200, 200, density=0.1).whole(0)
+    exact = minimiser(data, 0)
+    fits = [ivope.regress(**data, estimator=ivope.Pairwise(sampler=name, epochs=3)) for name in SAMPLERS]
+    paper, uniform = (distance(fit.coef, exact) for fit in fits)
+    assert paper < 0.5 and uniform > 2 * paper
+
+
+@pytest.mark.parametrize("kind", [ivope.Pairwise, ivope.Rowwise, ivope.LBFGS])
+def test_stopping_short_is_reported(kind):
+    with pytest.warns(ivope.RegressionWarning, match="did not converge in 1 epochs"):
+        assert not ivope.regress(**SparseDesign("valid", 20_000, 60, 60).whole(0), estimator=kind(epochs=1)).converged
+
+
+def test_a_weak_treatment_among_strong_covariates_is_not_left_behind():
+    rng = np.random.default_rng(0)
+    covariates = rng.normal(size=(50_000, 30)) + 2 * rng.normal(size=(50_000, 1))
+    z, hidden = rng.normal(size=(50_000, 2)), rng.normal(size=50_000)
+    x = 0.03 * z.sum(1) + hidden
+    data = {"x": x, "z": z, "y": 2 * x + 100 * covariates.sum(1) + hidden, "covariates": covariates}
+    exact = ivope.regress(**data, estimator="2sls")
+    for solver in SOLVERS:
+        assert abs(ivope.regress(**data, estimator=solver).coef[0] - exact.coef[0]) < 0.2 * exact.std_errors[0]
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+def test_the_bootstrap_agrees_with_the_sandwich(clustered):
+    rng = np.random.default_rng(0)
+    z, hidden = (np.repeat(rng.normal(size=300), 5) for _ in range(2))
+    data = {"x": z + hidden, "z": z, "y": z + 3 * hidden, "cluster": np.arange(1500) // 5 if clustered else None}
+    exact, fit = ivope.regress(**data, estimator="2sls"), ivope.regress(**data, estimator="lbfgs", bootstrap=200)
+    np.testing.assert_allclose(fit.to_frame().std_error, exact.to_frame().std_error, rtol=0.2)
+
+
+def test_auto_leaves_the_exact_solve_when_columns_are_many():
+    design = SparseDesign("uncorrelated", 300_000, 4000, 4000, density=0.3)
+    fit = ivope.regress(**design.whole(0))
+    assert (fit.chosen, fit.status) == ("lbfgs", "ok") and distance(fit.coef, design.truth(0)) < 0.3
+
+
+def test_repeated_entries_are_added_and_the_input_is_left_alone():
+    data = SparseDesign("valid", 2000, 20, 20).whole(0)
+    z = data["z"]
+    split = scipy.sparse.csr_array((np.repeat(z.data / 2, 2), np.repeat(z.indices, 2), 2 * z.indptr), z.shape)
+    np.testing.assert_allclose(ivope.regress(**data | {"z": split}).std_errors, ivope.regress(**data).std_errors)
+    assert split.nnz == 2 * z.nnz
+
+
+@pytest.mark.parametrize("own", [None, "dense", "sparse"])
+def test_a_network_under_the_pairwise_loss_learns_what_no_line_can(own):
+    rng = np.random.default_rng(0)
+    offered, hidden = rng.integers(4, size=(8000, 2)), rng.normal(size=8000)
+    taken = np.where(np.abs(hidden[:, None]) > 1.2, 3 * (hidden[:, None] > 0), offered)
+    x = scipy.sparse.csr_array(np.hstack([np.eye(4)[column] for column in taken.T]))
+    truth = 2.0 * (taken[:, 0] == taken[:, 1])
+    torch.manual_seed(0)
+    network = own and torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.SiLU(), torch.nn.Linear(32, 1))
+    method = ivope.DeepPairwise(network=network, sparse_input=own == "sparse", steps=500, rate=0.02)
+    z = scipy.sparse.csr_array(np.eye(16)[offered @ [4, 1]])
+    fit = ivope.regress(x=x, z=z, y=truth + hidden, estimator=method)
+    assert fit.converged and np.mean((fit.predict(x) - truth) ** 2) < 0.1

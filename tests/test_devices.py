@@ -1,0 +1,92 @@
+"""Every estimator on a pretend GPU, which catches tensors left on the wrong device. It says nothing of speed."""
+
+import numpy as np
+import pytest
+import torch
+
+import ivope
+from ivope.bench.causal_designs import low_dimensional
+from ivope.bench.sparse_designs import SparseDesign
+from ivope.iv.devices import GPU_NUMBERS, device_named
+from ivope.ope.estimators import METHODS
+from tests.pretend_gpu import GPU, Generator, PretendGpu
+from tests.problems import Chain, Regulator
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "Generator", Generator)
+    with PretendGpu() as mode:
+        yield mode
+
+
+def brief(kind, **more):
+    settings = {"steps": 40, "width": 8, "epochs": 3, "episodes": 96, "draws": 2048, "prototypes": 4} | more
+    return kind(**{name: value for name, value in settings.items() if name in kind().get_params()})
+
+
+def test_the_pretence_catches_a_mix_up(gpu):
+    with pytest.raises(AssertionError, match="mixes"):
+        torch.ones(2, device=GPU) + torch.ones(2)
+    with pytest.raises(TypeError):
+        torch.ones(2).to(GPU).numpy()
+
+
+@pytest.mark.parametrize("problem", ["discrete", "continuous", "finite"])
+def test_policy_evaluation(gpu, monkeypatch, problem):
+    monkeypatch.setattr("ivope.ope.dynamics.steps_for", lambda log, most: 12)
+    monkeypatch.setattr("ivope.ope.auto.steps_for", lambda log, most: 12)
+    monkeypatch.setattr("ivope.ope.support.STEPS", 12)
+    chain = Chain(0.1 * (problem == "discrete"))
+    data, policy = (
+        (Regulator().log(600), lambda obs: -0.6 * obs)
+        if problem == "continuous"
+        else (chain.log(600), chain.policy(0.9))
+    )
+    methods = [brief(kind, doubt=1e-9) for kind in METHODS.values()]
+    result = ivope.evaluate(data, policy, gamma=0.5, estimator=methods, device="cuda:0")
+    assert [row.flags for row in result.estimates if row.status == "failed"] == []
+    assert gpu.operations > 100
+
+
+@pytest.mark.parametrize("solver", [ivope.Pairwise(), ivope.LBFGS()], ids=["pairwise", "lbfgs"])
+def test_sparse_solvers_give_the_cpus_answer(gpu, solver):
+    data = SparseDesign("valid", 10_000, 30, 30).whole(0)
+    found = ivope.regress(**data, estimator=solver, device="cuda:0").coef
+    assert gpu.operations > 100
+    np.testing.assert_allclose(found, ivope.regress(**data, estimator="2sls").coef, atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", [ivope.DFIV, ivope.KIV, ivope.DeepGMM, ivope.DeepIV, ivope.DeepPairwise])
+@pytest.mark.parametrize("start", [0.5, 0])
+def test_nonlinear_regression(gpu, monkeypatch, tmp_path, kind, start):
+    monkeypatch.setattr("ivope.regression.nonlinear.DENSITY_STEPS", 12)
+    sample, module = low_dimensional(300, 0, "sin"), None if start else torch.nn.Linear(1, 1)
+    method = brief(kind, warm_share=start, treatment_network=module, network=module)
+    fit = ivope.regress(**sample.train, estimator=method, device="cuda:0")
+    assert gpu.operations > 100
+    fit.save(tmp_path / "fit")
+    loaded = ivope.Regression.load(tmp_path / "fit", module)
+    np.testing.assert_allclose(loaded.predict(**sample.test), fit.predict(**sample.test), atol=1e-5)
+
+
+def test_auto_takes_the_gpu_only_for_large_data(monkeypatch):
+    for name, value in {"is_available": True, "device_count": 1, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    assert [device_named("auto", size).type for size in (1000, GPU_NUMBERS)] == ["cpu", "cuda"]
+
+
+def test_running_out_of_device_memory_is_explained(monkeypatch):
+    def exhausted(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("ivope.iv.estimator.Estimator.fit_all", exhausted)
+    monkeypatch.setattr("ivope.regression.iterative.solve", exhausted)
+    (row,) = ivope.evaluate(Chain(0.1).log(300), Chain(0).policy(0.9), estimator="kiv").estimates
+    assert row.status == "failed" and "device cpu" in row.flags[0]
+    for name in ("kiv", "lbfgs"):
+        with pytest.raises(ivope.InputError, match="device cpu"):
+            ivope.regress(**low_dimensional(300, 0, "sin").train, estimator=name)
