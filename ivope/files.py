@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 from ivope.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -15,6 +13,8 @@ PathLike = str | os.PathLike[str]
 
 def cache_folder() -> Path:
     """`IVOPE_CACHE` if set, else the user's cache folder."""
+    import platformdirs
+
     return Path(os.environ.get("IVOPE_CACHE") or platformdirs.user_cache_dir("ivope"))
 
 

@@ -12,8 +12,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from ivope.errors import InputError
 from ivope.executors import LocalPool, dask_client
 
@@ -24,6 +22,8 @@ class Parcel:
     """An object in a form that plain `pickle` can carry. `what` names it in messages."""
 
     def __init__(self, content: Any, what: str) -> None:
+        import cloudpickle
+
         self.what, self.folder = what, os.getcwd()
         try:
             self.packed = cloudpickle.dumps(content)

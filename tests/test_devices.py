@@ -1,5 +1,9 @@
 """Every estimator on a pretend GPU, which catches tensors left on the wrong device. It says nothing of speed."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -90,3 +94,12 @@ def test_running_out_of_device_memory_is_explained(monkeypatch):
     for name in ("kiv", "lbfgs"):
         with pytest.raises(ivope.InputError, match="device cpu"):
             ivope.regress(**low_dimensional(300, 0, "sin").train, estimator=name)
+
+
+@pytest.mark.parametrize("job", ["2sls", "sparse"])
+def test_the_cuda_check_needs_only_four_packages(job):
+    absent = ["cloudpickle", "gymnasium", "pandas", "platformdirs", "pyarrow", "rich", "safetensors", "threadpoolctl"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import check_cuda; check_cuda.main()"
+    words = [sys.executable, "-c", program, "--small", "--device", "cpu", "--only", job]
+    done = subprocess.run(words, cwd=Path(__file__).parents[1] / "scripts", capture_output=True, text=True)
+    assert done.returncode == 0 and "| True |" in done.stdout, done.stderr

@@ -4,6 +4,7 @@ import argparse
 import json
 import warnings
 from pathlib import Path
+from typing import Any
 
 from ivope import progress
 from ivope.cli import executor_options, log_options, wandb_options
@@ -58,10 +59,10 @@ def run(args: argparse.Namespace) -> int:
     from ivope.regression.fitting import RegressionWarning
 
     columns = {key: [name for word in getattr(args, key) for name in word.split(",") if name] for key in _COLUMNS}
-    settings = {name: getattr(args, name) for name in _SETTINGS}
+    settings: dict[str, Any] = columns | {name: getattr(args, name) for name in _SETTINGS}
     with progress.showing(), executor_options.opened(args) as executor, warnings.catch_warnings():
         warnings.simplefilter("ignore", RegressionWarning)  # the summary shows them
-        fit = regress_files(args.files, **(settings | columns), executor=executor)
+        fit = regress_files(args.files, **settings, executor=executor)
     document = fit.to_dict() if args.json or args.out or args.wandb else {}
     try:
         if args.save:

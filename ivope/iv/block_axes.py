@@ -1,6 +1,7 @@
 """Coordinates that condition the pairwise loss on prototype features. They change the path, not the minimiser."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ class BlockAxes:
 
     def row_squares(self, matrix: Design) -> Tensor:
         # A row's product with a random vector has its norm as its spread.
-        return torch.stack([matrix.times(self.lift(self.noise())).square_() for _ in range(PROBES)]).mean(0)
+        return reduce(Tensor.add_, (matrix.times(self.lift(self.noise())).square_() for _ in range(PROBES))) / PROBES
 
     def _mixed(self, theta: Tensor, mixing: Tensor) -> Tensor:
         if len(mixing):

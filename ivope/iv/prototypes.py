@@ -55,18 +55,18 @@ class Prototypes:
     def locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The cells, shares and local coordinates of `Blocks`."""
         local = functional.pad(points[:, : self.slopes], (1, 0), value=1.0).contiguous()
-        cells, shares, first = [torch.zeros_like(local[:, :1], dtype=torch.int32)], [local[:, :1]], 1
-        for centres in self.levels:
-            count = min(NEIGHBOURS + 1, len(centres))
-            parts = chunks(len(points), len(centres))
-            nearest = [kernels.nearest(squared_distances(points[part], centres), count) for part in parts]
-            distance, index = (torch.cat(column) for column in zip(*nearest, strict=True))
-            # A prototype's share falls to zero just as it stops being among the nearest, so features are continuous.
-            closeness = distance[:, -1:] - distance[:, :-1] + 1e-9
-            cells.append(first + index[:, :-1].int())
-            shares.append(closeness / closeness.sum(1, keepdim=True))
-            first += len(centres)
-        return torch.cat(cells, 1), torch.cat(shares, 1), local
+        counts = [min(NEIGHBOURS, len(centres) - 1) for centres in self.levels]
+        cells = torch.zeros(len(points), 1 + sum(counts), dtype=torch.int32, device=points.device)
+        shares, first, column = local.new_ones(cells.shape), 1, 1
+        for centres, count in zip(self.levels, counts, strict=True):
+            for part in chunks(len(points), 4 * len(centres)):
+                distance, index = kernels.nearest(squared_distances(points[part], centres), count + 1)
+                # A prototype's share falls to zero as it stops being among the nearest, so features are continuous.
+                closeness = distance[:, -1:] - distance[:, :-1] + 1e-9
+                cells[part, column : column + count] = first + index[:, :-1]
+                shares[part, column : column + count] = closeness / closeness.sum(1, keepdim=True)
+            first, column = first + len(centres), column + count
+        return cells, shares, local
 
     def blocks(self, part: Part) -> Blocks:
         return Blocks(*self.locate(part.points), part.coefficients)

@@ -121,7 +121,16 @@ def floats(array: np.ndarray, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def in_chunks(function: Function, points: Tensor) -> Tensor:
-    return torch.cat([function(points[part]) for part in chunks(len(points), 256)])
+    # Filled in place: small results kept between large temporaries would fragment the heap.
+    first, *others = chunks(len(points), 256)
+    start = function(points[first])
+    if not others:
+        return start
+    whole = start.new_empty(len(points), *start.shape[1:])
+    whole[first] = start
+    for part in others:
+        whole[part] = function(points[part])
+    return whole
 
 
 class Batch(NamedTuple):

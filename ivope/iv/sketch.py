@@ -56,7 +56,9 @@ class Sketch:
         assert isinstance(rows, Rows)
         if len(rows.y) < 2 * LEAST_BATCH:
             return cls.of(loss, rows, 0.0, generator)
-        return cls.of(loss, *next(loss.samples([sketch_rows(len(rows.y))], generator)), generator)
+        return cls.of(
+            loss, *next(loss.samples([min(sketch_rows(len(rows.y)), 2 * LEAST_EPOCH_ROWS)], generator)), generator
+        )
 
     def count(self, length: float) -> int:
         """The steps of the next epoch, given the best length for the last one's move."""

@@ -1,6 +1,5 @@
 """The columns of a table: numbers as they are, and categories or lists of categories as indicators."""
 
-import importlib
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -81,11 +80,12 @@ def mostly_numbers(text: Any) -> bool:
     return (pc.mean(pc.match_substring_regex(text[:10_000].cast(pa.large_string()), NUMBER)).as_py() or 0) > 0.5
 
 
-def as_table(argument: str, value: Any) -> pa.Table | None:
-    """None unless `value` is a data frame, a series or an Arrow table."""
+def as_table(argument: str, value: Any) -> pa.Table:
+    """From a data frame, a series or an Arrow table."""
     if not type(value).__module__.startswith("pandas"):
-        return pa.table(value) if hasattr(value, "__arrow_c_stream__") and hasattr(value, "schema") else None
-    pandas = importlib.import_module("pandas")
+        return pa.table(value)
+    import pandas
+
     frame = value if value.ndim == 2 else pandas.Series(value).to_frame(getattr(value, "name", None) or argument)
     try:
         arrays = [

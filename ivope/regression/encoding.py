@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
 
 from ivope.errors import InputError
 from ivope.iv.csr import Sparse
-from ivope.regression import categories
-from ivope.regression.categories import Column
+
+if TYPE_CHECKING:
+    from ivope.regression.categories import Column
 
 Matrix = Any  # a NumPy array or a SciPy CSR array, with two axes
 
@@ -28,13 +29,16 @@ class Encoding:
 
     argument: str
     shape: tuple[int, ...]
-    columns: list[Column] | None = None
+    columns: "list[Column] | None" = None
     shift: np.ndarray | None = None
 
     @classmethod
     def of(cls, argument: str, first: Any, others: Iterable[Any], intercept: bool) -> "Encoding":
         """From the first of the argument's pieces. The others are read only for their categories."""
-        if (table := categories.as_table(argument, first)) is not None:
+        if _is_table(first):
+            from ivope.regression import categories
+
+            table = categories.as_table(argument, first)
             columns = categories.columns_of(argument, table, others, intercept)
             shift = np.concatenate([column.shift(table) for column in columns])
             return cls(argument, shift.shape, columns, shift * intercept)
@@ -63,10 +67,12 @@ class Encoding:
 
     def __call__(self, value: Any, first_row: int = 0) -> Matrix:
         """`[n, width]`, checked."""
-        table = categories.as_table(self.argument, value)
-        if table is not None and (self.columns is not None or table.num_columns):
-            columns = self.columns or [Column(name) for name in table.column_names]
-            value = joined([column.encode(self.argument, table, first_row) for column in columns])
+        if _is_table(value):
+            from ivope.regression import categories
+
+            table = categories.as_table(self.argument, value)
+            columns = self.columns or list(map(categories.Column, table.column_names))
+            value = joined([column.encode(self.argument, table, first_row) for column in columns]) if columns else []
         matrix = numbers(self.argument, value)
         if math.prod(matrix.shape[1:]) != self.width:
             raise InputError(
@@ -89,6 +95,12 @@ class Encoding:
         return scipy.sparse.csr_array(
             (matrix.data - self.shift[matrix.indices], matrix.indices, matrix.indptr), matrix.shape
         )
+
+
+def _is_table(value: Any) -> bool:
+    return type(value).__module__.startswith("pandas") or all(
+        hasattr(value, n) for n in ("__arrow_c_stream__", "schema")
+    )
 
 
 def numbers(argument: str, value: Any) -> Matrix:

@@ -1,6 +1,5 @@
 """A fitted regression."""
 
-import importlib
 import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,6 @@ import scipy.special
 
 from ivope.errors import InputError
 from ivope.files import PathLike
-from ivope.regression import storage
 from ivope.regression.answer import Answer, Linear
 from ivope.regression.encoding import Encoding, joined
 from ivope.regression.summary import summary_of
@@ -123,7 +121,9 @@ class Regression:
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """The coefficients by name, with their standard errors and intervals."""
-        return importlib.import_module("pandas").DataFrame(self.table(level)).set_index("name")
+        import pandas as pd
+
+        return pd.DataFrame(self.table(level)).set_index("name")
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON."""
@@ -154,7 +154,9 @@ class Regression:
 
     def plot(self, path: PathLike | None = None, *, column: int = 0, **data: Any) -> "Figure":
         """The fitted curve along one column of x, beside plain regression's. A loaded fit needs x, y and covariates."""
-        return importlib.import_module("ivope.regression.plot").curves(self, data or self.sample, column, path)
+        from ivope.regression.plot import curves
+
+        return curves(self, data or self.sample, column, path)
 
     def log_wandb(self, run: Any = None, project: str | None = None) -> Any:
         """Logs to `run`, which stays open, or to a new run in `project`."""
@@ -169,9 +171,13 @@ class Regression:
 
     def save(self, path: PathLike) -> None:
         """One safetensors file, with no pickles."""
+        from ivope.regression import storage
+
         storage.save({name: value for name, value in vars(self).items() if name != "sample"}, path)
 
     @classmethod
     def load(cls, path: PathLike, network: Any = None) -> "Regression":
         """A fit of the caller's own torch module needs `network`, a module of the same shape. No code is read."""
+        from ivope.regression import storage
+
         return storage.load(cls, path, network)

@@ -81,7 +81,7 @@ def test_weak_instruments():
 
 
 def test_no_convergence():
-    row = only(Chain(0.1).log(2000), always(1), estimator=ivope.Pairwise(epochs=3, steps_per_epoch=3))
+    row = only(Chain(0.1).log(2000), always(1), estimator=ivope.Pairwise(epochs=1))
     assert any("No convergence" in flag for flag in row.flags)
 
 
