@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import ivope
 from ivope.ope.estimators import METHODS
 
 ROOT = Path(__file__).parents[1]
@@ -34,5 +35,14 @@ def test_each_estimators_page_gives_its_defaults(name):
     for settings, values in re.findall(
         r"^\| (`.*?`) \| (.*?) \|", (ROOT / f"docs/estimators/{name}.md").read_text(), re.M
     ):
-        documented |= zip(re.findall(r"\w+", settings), map(float, values.split(", ")), strict=True)
+        documented |= zip(re.findall(r"\w+", settings), map(setting, values.split(", ")), strict=True)
     assert documented == dataclasses.asdict(METHODS[name]())
+
+
+def setting(text):
+    return None if text == "None" else text if text.isalpha() else float(text)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+    assert [name for name in ivope.__all__ if name not in listed or not hasattr(ivope, name)] == []

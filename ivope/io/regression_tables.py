@@ -28,6 +28,7 @@ class TableReader:
     def __init__(self, wanted: dict[str, list[str]], categorical: Sequence[str], options: Options) -> None:
         self.wanted, self.categorical, self.options = wanted, categorical, options
         self.plan: dict[str, list[str]] = {}
+        self.declared: list[str] = []
         self.labels: dict[str, bool] = {}
 
     def tables(self, path: Path, is_parquet: bool, budget: Budget | None) -> Iterator[pa.Table]:
@@ -56,7 +57,8 @@ class TableReader:
         """This file's names for the planned columns."""
         if not self.plan:
             self.plan = {key: _matched(names, available, key) for key, names in self.wanted.items() if names}
-            self.labels = dict.fromkeys(_matched(self.categorical, available, "categorical"), True)
+            self.declared = _matched(self.categorical, available, "categorical")
+            self.labels = dict.fromkeys(self.declared, True)
             _check_roles(self.plan)
         return [_named(name, available, "first file") for name in self._used]
 
@@ -78,8 +80,7 @@ class TableReader:
             if name in numeric:
                 columns[name] = _numbers(numeric[name], name, decimal)
             elif self.labels[name] and not is_list(column.type):
-                labels = cells.trimmed(column)
-                columns[name] = pc.if_else(pc.equal(labels, ""), None, labels).dictionary_encode()
+                columns[name] = _labels(column, name, exact=name in self.declared)
             elif is_number(column.type) and name in regressors:
                 columns[name] = column.cast(pa.float64(), safe=False)
         return pa.table(columns)
@@ -88,6 +89,19 @@ class TableReader:
 def _holds_numbers(text: Any) -> bool:
     filled = text.filter(pc.invert(cells.blank(text)))
     return mostly_numbers(filled) or bool(pc.all(pc.is_in(pc.utf8_lower(filled), pa.array(FLAGS, text.type))).as_py())
+
+
+def _labels(column: Any, name: str, exact: bool) -> pa.Array:
+    text = pc.utf8_normalize(cells.trimmed(column), "NFC")
+    labels = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
+    spellings = pc.value_counts(pc.utf8_lower(labels.dictionary))
+    if not exact and len(spellings) < len(labels.dictionary):
+        label = spellings.filter(pc.greater(spellings.field("counts"), 1))[0]["values"].as_py()
+        raise InputError(
+            f"{name!r} spells {label!r:.60} in more than one letter case; use one, or name the column in "
+            f"{spelled('categorical')} if those are different labels"
+        )
+    return labels
 
 
 def _numbers(text: Any, name: str, decimal: str) -> pa.Array:

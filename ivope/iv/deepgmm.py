@@ -74,7 +74,7 @@ class DeepGMM(NetworkEstimator):
             last = LastLayer.of(scaled, function.member(index))
             tests = last.instruments(critic.member(index), self.novelty)
             sums = last.moments(tests, self._penalty(last.residual))
-            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, self.ridge1, self.ridge2))
+            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, last.residual, self.ridge1, self.ridge2))
             fits.append(last.fit(solution, tests, [*curve, solution.losses[-1]]))
         return fits
 

@@ -72,7 +72,7 @@ class DFIV(NetworkEstimator):
             last = LastLayer.of(scaled, treatment.member(index))
             instruments = last.instruments(instrument.member(index), self.novelty)
             sums = last.moments(instruments)
-            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, self.ridge1, self.ridge2))
+            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, last.residual, self.ridge1, self.ridge2))
             fits.append(last.fit(solution, instruments, [*curve, solution.losses[-1]]))
         return fits
 

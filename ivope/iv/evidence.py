@@ -17,6 +17,7 @@ SEARCH_CENTRES = 120
 LENGTH_SPREAD = 1.5
 # A moment counts as evidence if stage 1's ridge leaves it this share of its weight.
 KEPT_SHARE = 0.2
+LEAST_MOMENTS = 12
 
 
 def kernel_lengths(points: Tensor, targets: Tensor, tests: Tensor | None, weight: Tensor) -> tuple[Tensor, float]:
@@ -60,23 +61,26 @@ def kernel_lengths(points: Tensor, targets: Tensor, tests: Tensor | None, weight
     return lengths.detach().float(), float(ridge.detach())
 
 
-def stage2_ridge(sums: Moments, ridge1: float, doubt: float = 0.0) -> float:
-    """For `two_stage.solve`, with one class and one output. A finite ridge must beat theta = 0 by `doubt` nats."""
+def stage2_ridge(sums: Moments, ridge1: float, noise: float, doubt: float = 0.0) -> float:
+    """`likeliest_ridge` for `two_stage.solve`, with one class and one output."""
     gram, columns = sums.gram[0], torch.cat([sums.cross[0, :, 1:], sums.response.T], 1)
     mean = gram[1:, :1] / gram[0, 0]
     variance, axes = torch.linalg.eigh(gram[1:, 1:] - mean * gram[:1, 1:])
     kept = variance / (variance + ridge1) > KEPT_SHARE
     white = (axes[:, kept] / variance[kept].sqrt()).T @ (columns[1:] - mean * columns[:1])
-    return likeliest_ridge(white[:, :-1], white[:, -1], doubt)
+    return likeliest_ridge(white[:, :-1], white[:, -1], noise, doubt)
 
 
-def likeliest_ridge(design: Tensor, outcome: Tensor, doubt: float = 0.0) -> float:
+def likeliest_ridge(design: Tensor, outcome: Tensor, noise: float, doubt: float = 0.0) -> float:
+    """A finite ridge must beat theta = 0 by `doubt` nats. Few moments lean on `noise`, a rough variance."""
     if not design.numel():
         return 1e6
     strengths, turn = torch.linalg.eigh(design @ design.T)
     squares = (turn.T @ outcome).square()
     ridges = torch.logspace(4, -10, 57, dtype=torch.float64, device=design.device) * strengths[-1].clamp(min=1e-12)
     spreads = 1 + strengths.clamp(min=0) / ridges[:, None]
-    surprise = (len(squares) * ((squares / spreads).sum(1) + 1e-300).log() + spreads.log().sum(1)) / 2
+    imagined = max(0, LEAST_MOMENTS - len(squares))
+    misfit = (squares / spreads).sum(1) + imagined * noise + 1e-300
+    surprise = ((len(squares) + imagined) * misfit.log() + spreads.log().sum(1)) / 2
     surprise[0] -= doubt
     return float(ridges[surprise.argmin()])

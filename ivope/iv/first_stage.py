@@ -14,6 +14,7 @@ from ivope.iv.whitening import MAX_DIMENSIONS, Whitener
 
 SEARCH_ROWS = 3000
 CENTRES = 300
+FEW_VALUES = 30
 # Moments need more of the instruments than predictions do, so they bear this share of the predictions' ridge.
 MOMENT_RIDGE_SHARE = 0.03
 
@@ -80,7 +81,9 @@ class FirstStage:
         predict = self._features.times(torch.linalg.solve(gram.double() + ridge.diag(), cross))
         left = scaled.stencil[0].points[:, :count] - in_chunks(predict, self.points)
         left = (left / left.std(0).clamp(min=1e-6)).clamp(-5, 5)
-        powers = torch.cat([left, left**2, left**3], 1)
+        # What is left of a treatment with few values gives the treatment away, and its powers would absorb the effect.
+        smooth = [len(column.unique()) > FEW_VALUES for column in scaled.stencil[0].points[self.order[:2000], :count].T]
+        powers = torch.cat([left, left[:, smooth] ** 2, left[:, smooth] ** 3], 1)
         powers = powers - (scaled.weight @ powers) / len(scaled)
         variance, axes = torch.linalg.eigh((powers.T * scaled.weight @ powers).double() / len(scaled))
         kept = variance > 1e-4 * variance[-1]

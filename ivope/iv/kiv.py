@@ -59,5 +59,5 @@ class KIV(Estimator):
         )
         features, instruments = nystrom(points[first.order[: 40 * count]], count, lengths), first.features(count)
         sums, ridge1 = moments(scaled, features, instruments), (self.ridge1 or first.ridge) / rows
-        ridge2 = self.ridge2 / rows if self.ridge2 else stage2_ridge(sums, ridge1)
+        ridge2 = self.ridge2 / rows if self.ridge2 else stage2_ridge(sums, ridge1, 1 / rows)
         return linear_fit(scaled, solve(sums, 1, ridge1, ridge2), features, instruments)

@@ -147,7 +147,9 @@ def _solve_last_layer(networks: Networks, scaled: Scaled, first: FirstStage) -> 
     columns = torch.cat([hidden, scaled.y[rows, None]], 1).double()
     moments, mean = first.tests(rows).T @ (weight[:, None].sqrt() * columns), weight @ columns / len(rows)
     design, outcome = moments[:, :-1], moments[:, -1]
-    ridge = likeliest_ridge(design, outcome) * torch.eye(design.shape[1], device=design.device)
+    ridge = likeliest_ridge(design, outcome, float(columns[:, -1].var())) * torch.eye(
+        design.shape[1], device=design.device
+    )
     theta = torch.linalg.solve(design.T @ design + ridge, design.T @ outcome)
     networks.layers[-1][0, :, 0] = torch.cat([theta, mean[-1:] - mean[:-1] @ theta])
 
@@ -183,12 +185,14 @@ class Start:
         patience = PATIENCE if self.warm else 2 * PATIENCE
         return keeping_best(self.networks, lambda: judge(function)[0], label, self.rounds, margin, patience)
 
-    def ridges(self, sums: Moments, ridge1: float | None, ridge2: float | None) -> tuple[float, float]:
+    def ridges(
+        self, sums: Moments, residual: Tensor, ridge1: float | None, ridge2: float | None
+    ) -> tuple[float, float]:
         """For a closing solve. Those not given are fixed on a Bellman problem, and chosen on a plain one."""
         if not self.plain:
             return ridge1 or 0.01, ridge2 or 2e-5
         ridge1 = ridge1 or 0.01 / len(self.problems[0])
-        return ridge1, ridge2 or stage2_ridge(sums, ridge1, doubt=MARGIN / 2)
+        return ridge1, ridge2 or stage2_ridge(sums, ridge1, float(residual.var()) / len(residual), doubt=MARGIN / 2)
 
 
 @dataclass(frozen=True, kw_only=True)

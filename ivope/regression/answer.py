@@ -8,6 +8,7 @@ import numpy as np
 from ivope.regression.totals import Totals
 
 WEAK_F = 10.0
+AVERAGED_ROWS = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,13 @@ class Answer:
     identified: bool | None = None
 
 
+def mean_curve(function: Any, matrix: np.ndarray, column: int, grid: np.ndarray) -> np.ndarray:
+    """The mean prediction over some of the rows, with one column set to each value of `grid`."""
+    rows = np.tile(matrix[:: -(-len(matrix) // AVERAGED_ROWS)].astype(float), (len(grid), 1, 1))
+    rows[..., column] = grid[:, None]
+    return np.asarray(function(rows.reshape(-1, matrix.shape[1]))).reshape(len(grid), -1).mean(1)
+
+
 def counting_faults(totals: Totals) -> list[str]:
     """Why the counts of columns alone show that a linear model is not identified."""
     faults = []
@@ -54,9 +62,9 @@ def counting_faults(totals: Totals) -> list[str]:
     return faults
 
 
-def weakness(f: float) -> list[str]:
+def weakness(f: float, least: float = WEAK_F) -> list[str]:
     text = (
-        f"weak instruments: the first-stage F is {f:.3g}, below {WEAK_F:g}, so the fit leans towards plain regression "
-        "and its intervals are too narrow. Use stronger or fewer instruments, or more rows."
+        f"weak instruments: the first-stage F is {f:.3g}, below {least:g}, so the fit leans towards plain regression "
+        "and any intervals are too narrow. Use stronger or fewer instruments, or more rows."
     )
-    return [text] if f < WEAK_F else []
+    return [text] if f < least else []

@@ -13,7 +13,8 @@ import scipy.sparse
 
 from ivope.errors import InputError
 
-NUMBER = r"^\s*[-+\x{2212}]?[\d.,' ]*\d[\d.,' ]*([eE][+-]?\d+)?\s*$"
+# A number, perhaps with a currency or a unit, or a word beside one that has decimals.
+NUMBER = r"^[\s(+\-\x{2212}\p{Sc}]*[\p{Nd}.,' ]*\p{Nd}[\p{Nd}.,' ]*([eE][+-]?\d+)?[^\d]{0,8}$|^\D{0,5}\d+[.,]\d+$"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class Column:
         cells = table[self.name].combine_chunks()
         if self.levels is None:
             if not is_number(cells.type):
-                raise InputError(f"{argument}'s column {self.name!r} holds {cells.type}, where numbers are needed")
+                raise InputError(f"the column {self.name!r} of {argument} holds {cells.type}, where numbers are needed")
             return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)[:, None]
         rows, items = (
             (pc.list_parent_indices(cells).to_numpy(), cells.flatten())
@@ -53,7 +54,7 @@ class Column:
             row, item = (place, None) if cells.null_count else (rows[place], items[place].as_py())
             cause = "is empty" if item is None else f"holds {item!r:.60}, which the fit never saw,"
             raise InputError(
-                f"{argument}'s column {self.name!r} {cause} at row {first_row + row} (counting from 0); "
+                f"the column {self.name!r} of {argument} {cause} at row {first_row + row} (counting from 0); "
                 "give it a level or drop that row"
             )
         columns = codes.to_numpy() - self.dropped
@@ -131,8 +132,8 @@ def _check_factor(argument: str, name: str, cells: Any) -> None:
     text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
     if not text or mostly_numbers(cells):
         raise InputError(
-            f"{argument}'s column {name!r} holds {'numbers as text' if text else kind}; convert it to numbers, or to "
-            "a category if its values are labels"
+            f"the column {name!r} of {argument} holds {'numbers as text' if text else kind}; convert it to "
+            "numbers, or to a category if its values are labels"
         )
 
 

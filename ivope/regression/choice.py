@@ -55,9 +55,10 @@ def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Ans
     scaled = prepared(whole.problem, device)
     if len(inputs.layout.shift) + inputs.layout.z.width <= MOST_COLUMNS and not _is_wide(inputs):
         line = _line(inputs, seed)
+        if whole.first_stage.flags:
+            return TwoSLS(), _because(line, "The instruments are too weak to show a curve, so a line was fitted.")
         # A line that z itself cannot identify may yet be identified by functions of z.
-        usable, chance = not line.flags or whole.first_stage.flags, _line_holds(scaled)
-        if usable and (whole.first_stage.identified is False or _is_straight(scaled, chance)):
+        if not line.flags and _is_straight(scaled, chance := _line_holds(scaled)):
             return TwoSLS(), _because(line, f"The moments do not rule out a line (p = {chance:.2g}).")
 
     order = np.random.default_rng(seed).permutation(len(inputs.y))

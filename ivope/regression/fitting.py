@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ivope.errors import InputError, unknown
@@ -26,8 +27,9 @@ from ivope.iv.training import LeastSquares
 from ivope.iv.twosls import TwoSLS
 from ivope.iv.whitening import spread_rows
 from ivope.regression import choice, linear, nonlinear
-from ivope.regression.answer import Answer
+from ivope.regression.answer import Answer, mean_curve
 from ivope.regression.deep_pairwise import DeepPairwise
+from ivope.regression.encoding import dense
 from ivope.regression.inputs import Clusters, Inputs, Layout, Piece
 from ivope.regression.linear import LinearMethod
 from ivope.regression.result import Regression
@@ -89,7 +91,12 @@ class Request:
                 fit = self._finished(layout, len(inputs.y), *self._solved(inputs, device_named(self.device, size)))
         if len(layout.shift) > choice.MOST_COLUMNS:
             return fit
-        return replace(fit, sample={"inputs": inputs.where(spread_rows(len(inputs.y), PLOT_ROWS))})
+        some = inputs.where(spread_rows(len(inputs.y), PLOT_ROWS))
+        if not fit.linear and layout.x.width == 1:
+            matrix = dense(some.beside_covariates(some.x))
+            grid = np.unique(np.quantile(matrix[:, 0], [0.05, 0.25, 0.5, 0.75, 0.95], method="nearest"))
+            fit = replace(fit, profile=np.c_[grid, mean_curve(fit.answer.function, matrix, 0, grid)].tolist())
+        return replace(fit, sample={"inputs": some})
 
     def fit_linear(self, layout: Layout, shards: Shards) -> Regression:
         with self._running(MOST_THREADS):

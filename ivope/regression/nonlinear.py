@@ -16,6 +16,7 @@ from ivope.iv.networks import generator_for
 from ivope.iv.pair_loss import Shards
 from ivope.iv.problem import Points, Problem, Term
 from ivope.iv.scaled import floats, in_chunks
+from ivope.iv.table import fingerprints
 from ivope.iv.training import LeastSquares
 from ivope.iv.whitening import spread_rows
 from ivope.regression.answer import Answer, weakness
@@ -26,6 +27,8 @@ from ivope.regression.points import FEW_COLUMNS, OnDense, reducer, standardiser
 from ivope.regression.totals import Totals
 
 LEAST_ROWS = 30
+# A curve asks more of the instruments than a slope does.
+WEAK_F = 30.0
 MAX_NUMBERS = 10**9
 STRENGTH_ROWS = 100_000
 DENSITY_MEMBERS = 2
@@ -127,7 +130,10 @@ def _first_stage(x: np.ndarray, z: np.ndarray, shared: np.ndarray, weight: np.nd
         shards = Shards([Inputs.of(layout, piece, Clusters()).rows()])
         found.append(TwoStage(Totals.of(layout, shards), shards).first_stage())
     identified, flags, diagnostics = max(found, key=lambda own: (own[0], own[2]["first_stage_f"]))
-    flags = flags if not identified else weakness(min(v for name, v in diagnostics.items() if name.endswith("_f")))
+    least = min(value for name, value in diagnostics.items() if name.endswith("_f"))
+    flags = [flag for flag in flags if flag.startswith("not identified")] + weakness(least, WEAK_F)
+    if identified and len(np.unique(fingerprints(z))) == 2 < len(np.unique(fingerprints(x))):
+        identified, flags = False, ["not identified: z has two values, which show a slope but no curve. Use 2sls."]
     return Answer(None, flags, [], diagnostics, identified=None if identified else False)
 
 

@@ -11,10 +11,9 @@ from ivope.files import PathLike, atomic_path
 from ivope.iv.isolation import isolated
 from ivope.iv.training import LeastSquares
 from ivope.regression import nonlinear
+from ivope.regression.answer import mean_curve
 from ivope.regression.encoding import dense
 from ivope.regression.inputs import Clusters, Inputs, Layout
-
-AVERAGED_ROWS = 300
 
 
 def curves(fit: Any, data: dict[str, Any] | None, column: int, path: PathLike | None) -> Figure:
@@ -38,9 +37,7 @@ def curves(fit: Any, data: dict[str, Any] | None, column: int, path: PathLike | 
         (f"{fit.chosen}, causal", fit.answer.function, "-"),
         ("plain regression, confounded", _plain(fit, inputs, matrix), "--"),
     ):
-        rows = np.tile(matrix[:: -(-len(matrix) // AVERAGED_ROWS)], (len(grid), 1, 1))
-        rows[..., column] = grid[:, None]
-        axes.plot(grid, function(rows.reshape(-1, matrix.shape[1])).reshape(len(grid), -1).mean(1), style, label=label)
+        axes.plot(grid, mean_curve(function, matrix, column, grid), style, label=label)
     axes.set_xlabel(fit.x.names[column], parse_math=False)
     axes.set_ylabel(inputs.layout.y.names[0], parse_math=False)
     axes.legend(frameon=False)

@@ -38,6 +38,8 @@ class Regression:
     rows: int
     seconds: float
     settings: dict[str, Any]
+    # For a nonlinear fit of one treatment: a few of its values, each with the mean outcome if it were set to that.
+    profile: list[list[float]] = field(default_factory=list)
     # A few of the rows, for `plot`. They are never saved.
     sample: dict[str, Any] | None = field(default=None, compare=False)
 
@@ -138,6 +140,7 @@ class Regression:
             "format": FORMAT,
             "kind": "regression",
             **{name: getattr(self, name) for name in plain},
+            "profile": [list(map(strict, point)) for point in self.profile],
             "notes": self.notes + cut,
             "diagnostics": {name: strict(value) for name, value in self.diagnostics.items()},
             "curve": [loss for loss in self.curve if math.isfinite(loss)],

@@ -106,6 +106,13 @@ def _regression(rows: list[dict[str, Any]]) -> list[Block]:
     medians = comparisons.regression_medians(rows)
     caption = "Medians over seeds. A line joins one estimator's sizes of data. Lower left is better."
     return [
+        Chart(
+            "error-by-rows",
+            "Error against rows",
+            "A dot for each seed, and a line through the medians.",
+            pd.DataFrame(rows, columns=["design", "rows", "estimator", "seed", "error"]).astype({"error": float}),
+            benchmark_charts.error_by_rows,
+        ),
         Chart("regression-error-by-time", "Error against time", caption, medians, benchmark_charts.error_by_time),
         Table("regression", "Medians over seeds", medians),
     ]

@@ -102,3 +102,24 @@ def error_by_time(frame: pd.DataFrame) -> Sheet:
             axes.plot(own.seconds.clip(lower=quickest), own.error.clip(lower=least), **style, markersize=7, linewidth=1)
         axes.set(xlabel="median seconds", ylabel="median absolute error" if "task" in frame else "median error")
     return sheet
+
+
+def error_by_rows(frame: pd.DataFrame) -> Sheet:
+    """Each seed's error in a regression design, and the medians joined by a line."""
+    panels, keys = _panels(frame, "design"), keys_for(list(frame.estimator), "-")
+    marked = bool(frame.design.str.startswith("dSprites").any())
+    note = published.SPRITES_CREDIT * marked
+    sheet = Sheet(list(panels), [*keys.values()] + [PUBLISHED] * marked, size=(5.2, 3.8), columns=2, note=note)
+    for axes, (design, rows) in zip(sheet.panels, panels.items(), strict=True):
+        sizes, others = np.sort(rows.rows.unique()), published.sprite_errors()
+        others = others[others.rows.isin(sizes) & design.startswith("dSprites")]
+        log_scale(axes, "y", pd.concat([rows.error, others.error]))
+        for place, (name, own) in enumerate(_each_estimator(rows)):
+            shift, medians = 0.04 * place - 0.02 * len(keys), own.groupby("rows").error.median()
+            axes.plot(sizes.searchsorted(own.rows) + shift, own.error, ".", color=keys[name].colour, alpha=0.4)
+            axes.plot(sizes.searchsorted(medians.index) + shift, medians, **keys[name].style)
+            line, style = others[others.estimator == name], replace(keys[name], line=":", hollow=True).style
+            axes.plot(sizes.searchsorted(line.rows) + shift, line.error, **style, linewidth=1)
+        axes.set_xticks(range(len(sizes)), [f"{size:,}" for size in sizes])
+        axes.set(xlabel="rows", ylabel="squared error", xlim=(-0.5, len(sizes) - 0.5))
+    return sheet

@@ -28,3 +28,13 @@ ERRORS = {
 def errors() -> pd.DataFrame:
     rows = [(*key, noise, error) for key, line in ERRORS.items() for noise, error in zip(NOISES, line, strict=True)]
     return pd.DataFrame(rows, columns=["task", "estimator", "noise", "error"])
+
+
+SPRITES_CREDIT = "Published: figure 3 of the poster of Xu et al., on the real dSprites images."
+# Median squared error with 5,000 and with 10,000 rows.
+SPRITES = {"dfiv": [2.01, 1.21], "deepgmm": [3.87, 3.19], "kiv": [10.0, 8.68], "least_squares": [91, 92]}
+
+
+def sprite_errors() -> pd.DataFrame:
+    rows = [(name, *point) for name, line in SPRITES.items() for point in zip((5000, 10_000), line, strict=True)]
+    return pd.DataFrame(rows, columns=["estimator", "rows", "error"])

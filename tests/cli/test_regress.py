@@ -85,6 +85,19 @@ def test_bad_input(capsys, tmp_path, monkeypatch, frame, cell, words, message):
     assert status == 2 and message in text
 
 
+@pytest.mark.parametrize("form", ["${}", "{} kg", "EUR {}", "{}%"])
+def test_numbers_with_units_are_not_taken_for_labels(capsys, tmp_path, frame, form):
+    frame.assign(price=frame.price.abs().map(form.format)).to_csv(tmp_path / "a.csv")
+    status, text = regress(capsys, tmp_path / "a.csv", *COLUMNS)
+    assert status == 2 and "not a number" in text
+
+
+def test_labels_that_differ_only_in_case_are_queried(capsys, tmp_path, frame):
+    frame.assign(shop=frame.shop.mask(frame.index >= 2990, "C")).to_csv(tmp_path / "a.csv")
+    assert "letter case" in regress(capsys, tmp_path / "a.csv", *COLUMNS)[1]
+    assert "shop=C " in regress(capsys, tmp_path / "a.csv", *COLUMNS, "--categorical", "shop")[1]
+
+
 def test_parquet_lists_are_sets_of_indicators(tmp_path):
     shown = np.random.default_rng(0).random((2000, 3)) < 0.4
     seen = shown & (np.arange(2000) % 4 > 0)[:, None]

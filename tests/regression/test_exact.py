@@ -110,3 +110,10 @@ def test_memory_is_linear_in_the_rows():
     tracemalloc.stop()
     assert peak < 10 * sum(array.nbytes for array in data.values())
     assert (np.abs(fit.coef - [1, -2]) < 4 * fit.std_errors).all()
+
+
+def test_auto_fits_a_line_where_the_instrument_cannot_show_a_curve():
+    module, x, z, covariates = STUDIES["card"]
+    data = module.load()
+    fit = ivope.regress(x=data[x], z=data[z], y=data.lwage, covariates=data[covariates])
+    assert fit.coef[0] == pytest.approx(0.1323, abs=1e-4) and fit.status == "ok"

@@ -37,8 +37,8 @@ def spoiled(name, value):
         ({"y": DATA["x"]}, "^y has rows of shape"),
         ({"z": None}, "^z is missing"),
         ({"x": ["a"] * 300}, "^x must hold real numbers"),
-        ({"x": pd.DataFrame({"price": DATA["y"].astype(str)})}, "'price' holds numbers as text"),
-        ({"covariates": pd.Series(["a", None] * 150, name="shop")}, "'shop' is empty at row 1"),
+        ({"x": pd.DataFrame({"price": DATA["y"].astype(str)})}, "'price' of x holds numbers as text"),
+        ({"covariates": pd.Series(["a", None] * 150, name="shop")}, "'shop' of covariates is empty at row 1"),
         ({"x": pd.DataFrame(DATA["x"])[::-1], "y": pd.Series(DATA["y"])}, "different orders"),
     ],
 )

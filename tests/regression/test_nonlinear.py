@@ -110,6 +110,8 @@ def test_weak_instruments_are_flagged_and_nonlinear_ones_are_not():
     z, noise = rng.normal(size=(2, 800))
     with pytest.warns(ivope.RegressionWarning):
         assert "weak instruments" in ivope.regress(x=noise + 0.01 * z, z=z, y=noise, estimator="kiv").summary()
+    with pytest.warns(ivope.RegressionWarning, match="a slope but no curve"):
+        ivope.regress(x=noise + (z > 0), z=z > 0, y=noise, estimator="kiv")
     assert ivope.regress(x=noise + z**2, z=z, y=noise, estimator="kiv").status == "ok"
 
 
@@ -135,3 +137,13 @@ def test_scikit_learn_can_clone():
     copy = clone(model.fit(train["x"], train["y"], z=train["z"])).set_params(estimator__ridge=10.0)
     assert not hasattr(copy, "fit_") and copy.seed == 3
     assert abs(copy.fit(train["x"], train["y"], train["z"]).fit_.coef[0]) < 0.2 * model.fit_.coef[0]
+
+
+@pytest.mark.parametrize("levels", [2, 1000])
+@pytest.mark.parametrize("name", BRIEF)
+def test_a_binary_treatment(name, levels):
+    rng = np.random.default_rng(0)
+    z, hidden = rng.integers(levels, size=2500) / (levels - 1), rng.normal(size=2500)
+    x = 2.5 * z + hidden > 1.25
+    fit = ivope.regress(x=x, z=z, y=2 * x + 2 * hidden, estimator=BRIEF[name])
+    assert fit.effect([0], [1])[0] == pytest.approx(2, abs=0.5)  # plain regression gives over 3.4
