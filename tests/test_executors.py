@@ -11,6 +11,7 @@ from ivope import executors, shipping
 from ivope.bench import runner
 from ivope.bench.grid import Grid
 from ivope.bench.regimes import load_log
+from ivope.bench.sparse_designs import SparseDesign
 from ivope.bench.suites import cells_of
 from ivope.ope import running
 from tests.bench.cells import Square, call, diary, die_once, timeless
@@ -99,3 +100,11 @@ def test_what_cannot_travel_is_named():
         ivope.evaluate(data, policy, executor=threads)
     with pytest.raises(ivope.InputError, match="executor is 2"):
         ivope.evaluate(data, policy, executor=2)
+
+
+def test_a_sharded_regression_equals_the_serial_one(executor, tmp_path):
+    data = SparseDesign("valid", 3000, 20, 20).whole(0)
+    for at in range(0, 3000, 1000):
+        ivope.save_shard(tmp_path / f"{at}.npz", **{name: value[at : at + 1000] for name, value in data.items()})
+    serial, spread = (ivope.regress_files(tmp_path, estimator="pairwise", executor=own) for own in (None, executor))
+    assert spread.converged and spread.coef == pytest.approx(serial.coef, abs=1e-9)

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from ivope.errors import InputError
+from ivope.executors import checked_executor
 from ivope.files import PathLike
 from ivope.io.logs import naming, opening_bytes
 from ivope.io.logs.limits import Budget
@@ -58,6 +59,7 @@ def regress_files(
         decimal, encoding, max_gb: as for `load`.
     """
     request = Request.of(estimator, intercept, bootstrap, seed, device)
+    executor = checked_executor(executor)
     options = Options.of({"decimal": decimal, "encoding": encoding, "max_gb": max_gb})
     named = {"x": x, "z": z, "y": y, "covariates": covariates, "weight": weight, "cluster": cluster}
     wanted, kinds = {key: _listed(names) for key, names in named.items()}, _kinds(files)
@@ -71,7 +73,8 @@ def regress_files(
         if not wanted[key]:
             raise InputError(f"{spelled(key)} is missing; name the outcome y, the treatments x and the instruments z")
     reader = TableReader(wanted, _listed(categorical), options)
-    large = sum(path.stat().st_size for path in kinds) > STREAMED_BYTES
+    in_pieces = len(kinds) > 1 or next(iter(kinds.values())).startswith(b"PAR1")
+    large = in_pieces and sum(path.stat().st_size for path in kinds) > STREAMED_BYTES
     if stream or executor or (large and request.linear):
         return warned(fit_pieces(request, lambda: map(reader.piece, _tables(reader, kinds, None)), executor))
     tables = list(_tables(reader, kinds, Budget(options)))

@@ -8,7 +8,6 @@ import pytest
 import ivope
 from ivope.bench.sparse_designs import SparseDesign
 from ivope.cli.main import main
-from ivope.executors import LocalPool
 
 COLUMNS = ["--y", "sales", "--x", "price", "--z", "cost,wind", "--covariates", "shop", "--estimator", "2sls"]
 
@@ -121,7 +120,7 @@ def shards(tmp_path):
 def test_shards_give_the_in_memory_answer_on_any_executor(tmp_path, shards, solver):
     fit = ivope.regress_files(tmp_path, estimator=solver)
     np.testing.assert_allclose(fit.coef, ivope.regress(**shards, estimator=solver).coef, atol=2e-3)
-    with LocalPool(1) if solver == "pairwise" else ThreadPoolExecutor(2) as executor:
+    with ThreadPoolExecutor(2) as executor:
         assert (ivope.regress_files(tmp_path, estimator=solver, executor=executor).coef == fit.coef).all()
 
 
