@@ -28,6 +28,6 @@ def save_calibration(frame: pd.DataFrame, path: PathLike) -> None:
         ylabel="absolute error",
         title=f"{frame.holds.sum()} of {len(frame)} intervals hold the truth (those below the line)",
     )
-    axes.legend(loc="upper left", frameon=False, fontsize="small")
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize="small")
     with atomic_path(path) as scratch:
         figure.savefig(scratch, dpi=110)
