@@ -6,6 +6,7 @@ python scripts/measure_sparse.py large scaling              the rest: 12 GB of m
 
 import argparse
 import contextlib
+import ctypes
 import multiprocessing
 import re
 import tempfile
@@ -159,6 +160,7 @@ def large(name, seed):
         print(f"| {label} | {seconds:.0f} | {peak:.2f} | {distance(fit.coef, wanted):.3f} |", flush=True)
 
     for estimator in ("auto", "pairwise", "rowwise"):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory that was freed, and is used again, would not count
         before = memory("VmRSS")
         fit, seconds, peak = with_peak(lambda estimator=estimator: ivope.regress(**data, estimator=estimator))
         report(estimator, fit, seconds, peak - before)
@@ -182,7 +184,7 @@ def scaling(seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["small"], help="small, large or scaling")
+    parser.add_argument("parts", nargs="*", default=["small"], help="small, scaling, large, or one large design")
     parser.add_argument("--plot", help="where to save the figure")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -194,8 +196,9 @@ def main():
         beside_linearmodels(args.seed)
         if args.plot:
             draw(panels, args.plot)
-    for name in ("advertising", "million-columns") if "large" in args.parts else ():
-        large(name, args.seed)
+    for name in ("advertising", "million-columns"):
+        if {name, "large"} & set(args.parts):
+            large(name, args.seed)
     if "scaling" in args.parts:
         scaling(args.seed)
 
