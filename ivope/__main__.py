@@ -1,5 +1,5 @@
 import sys
 
-from ivope.cli.main import main
+from ivope.cli.main import program
 
-sys.exit(main())
+sys.exit(program())

@@ -26,6 +26,12 @@ from ivope.bench.scoring import FIVE
 HERE = Path(__file__).parent
 PEER_STEPS = 50_000
 ESTIMATORS = ["auto", *FIVE, "2sls", "agmm", "deepiv", "model"]
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9)
+"""
 
 
 def timed(work):
@@ -60,7 +66,7 @@ def peers(args):
                 f"`{name}`",
                 f"{seconds:.1f}",
                 f"{whole / seconds:.0f}",
-                f"{result.estimates[0].value - case.truth['dqn']:+.2f}",
+                f"{result.estimates[0].raw_value - case.truth['dqn']:+.2f}",
             )
         many = {f"epsilon {k / 50}": case.policies["dqn"].exploring(k / 50) for k in range(20)}
         _, seconds = timed(lambda c=case, many=many: ivope.select(c.data, many))
@@ -70,13 +76,10 @@ def peers(args):
 def command(words, folder, cache=None):
     """Its seconds, and the peak GB of its largest process."""
     environment = os.environ | {"PYTHONPATH": str(HERE)} | ({"IVOPE_CACHE": cache} if cache else {})
-    start = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-m", "ivope", *words.split()], cwd=folder, env=environment, **quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"ivope {words} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1e6
+    # A child starts with its parent's peak, so a small process stands between.
+    launch = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "ivope", *words.split()]
+    done = subprocess.run(launch, cwd=folder, env=environment, capture_output=True, check=True)
+    return [float(word) for word in done.stdout.split()]
 
 
 def lean(obs):
@@ -106,13 +109,13 @@ def commands(args):
             *(f"regress {name} --y y --x x --z z" for name in ("2k.csv", "200k.csv", "2m.parquet")),
         ):
             seconds, peak = command(words, folder)
-            row(f"`ivope {words.replace('measure_speed:', 'rules:')}`", f"{seconds:.1f}", f"{peak:.2f}")
+            row(f"`ivope {words.replace('measure_speed:', 'rules:')}`", f"{seconds:.2f}", f"{peak:.2f}")
 
 
 def one_size(name, *shape):
     data, policy = drifting_log(*shape)
     result, seconds = timed(lambda: ivope.evaluate(data, policy, gamma=0.95, estimator=name))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return f"{seconds:.1f} s, {peak:.2f} GB" if result.estimates[0].value is not None else "failed"
 
 

@@ -1,6 +1,7 @@
 """The entry point. A subcommand's module is imported only when it runs, so that `--help` is instant."""
 
 import argparse
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -40,3 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("ivope: interrupted", file=sys.stderr)
         return 130
+
+
+def program() -> int:
+    """`main`, as a process of its own. Searching torch's many objects for cycles would slow its start and its end."""
+    gc.set_threshold(50_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()

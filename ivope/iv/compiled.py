@@ -1,8 +1,13 @@
 """Loops that numba compiles. It is imported at the first call, since many fits need none of them."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
 
 
 def kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
@@ -15,3 +20,12 @@ def kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(loop, nogil=True, cache=True, fastmath={"reassoc", "contract"})
 
     return functools.wraps(loop)(lambda *arguments: compiled()(*arguments))
+
+
+def side_by_side(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """`work` on each item, on as many threads as torch may use. Compiled loops let other threads run."""
+    threads = min(torch.get_num_threads(), len(items))
+    if threads == 1:
+        return list(map(work, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))

@@ -3,9 +3,9 @@
 Every matrix has one more column than it stores, which is all ones. Values keep their own type, and sums are float64.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ivope.iv.compiled import kernel
+from ivope.iv.compiled import kernel, side_by_side
 
 T = TypeVar("T")
 # Fewer non-zeros than this do not repay starting a thread.
@@ -117,12 +117,7 @@ class Sparse:
         """`work` on runs of rows, one for each thread."""
         count = max(1, min(torch.get_num_threads(), most, self.entries // THREAD_ENTRIES))
         ends = [len(self) * index // count for index in range(count + 1)]
-        first, *others = ((self.cut(a, b), slice(a, b)) for a, b in zip(ends, ends[1:], strict=False))  # noqa: RUF007
-        if not others:
-            return [work(*first)]
-        with ThreadPoolExecutor(len(others)) as pool:
-            waiting = [pool.submit(work, *run) for run in others]
-            return [work(*first), *(future.result() for future in waiting)]
+        return side_by_side(lambda run: work(self.cut(*run), slice(*run)), list(itertools.pairwise(ends)))
 
     def _sum(self, work: Callable[["Sparse", slice], np.ndarray], depth: int) -> Tensor:
         total, *others = self._split(work, THREAD_BYTES // (8 * depth * (self.width + 1)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ivope.iv import kernels
+from ivope.iv.compiled import side_by_side
 from ivope.iv.estimator import Estimator
 from ivope.iv.fit import Fit
 from ivope.iv.kernels import Blocks
@@ -74,10 +75,14 @@ def _moments(scaled: Scaled, sparse: SparseProblem) -> Moments:
     rows_of = dict(class_chunks(scaled, len(scaled)))
     none = torch.arange(0, device=scaled.device)
     by_class = [rows_of.get(label, none) for label in range(z.coefficients.shape[1])]
-    gram = torch.stack([block([single], left, rows) for rows in by_class])
+
+    def blocks(terms: list[Blocks], right: Tensor) -> Tensor:
+        return torch.stack(side_by_side(partial(block, terms, right), by_class))
+
+    gram = blocks([single], left)
     # In an anchored problem the first term is the instrument itself, and its block is known.
     known = scaled.problem.anchored and len(sparse.x.terms) > 1
-    cross = torch.stack([block(sparse.x.terms[known:], sparse.x.whitening, rows) for rows in by_class])
+    cross = blocks(sparse.x.terms[known:], sparse.x.whitening)
     if known:
         cross.unflatten(2, (len(gram), -1)).diagonal(dim1=0, dim2=2).add_(gram.permute(1, 2, 0))
     return Moments(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import math
 import time
 from collections.abc import Sequence
@@ -43,7 +44,11 @@ def outcomes_of(
     batches = [policies[start : start + together] for start in range(0, len(policies), together)]
     if executor is not None:
         return _spread(executor, log, batches, methods, seed, device)
-    return {key: found for batch in batches for key, found in _batch(log, batch, methods, seed, device).items()}
+    outcomes = _batch(log, batches[0], methods, seed, device)
+    for batch in batches[1:]:
+        gc.collect()  # a problem and what is derived from it refer to each other, and are large
+        outcomes |= _batch(log, batch, methods, seed, device)
+    return outcomes
 
 
 def _batch(

@@ -91,8 +91,15 @@ def _is_straight(scaled: Scaled, chance: float) -> bool:
     points = scaled.stencil[0].points[rows]
     columns = _centred(scaled, rows, points, first.controls[rows], scaled.y[rows, None])
     bends = _centred(scaled, rows, in_chunks(nystrom(points, 12), points)[:, 1:])
-    axes, sizes, _ = torch.linalg.svd(torch.cat([columns[:, :-1], bends], 1), full_matrices=False)
-    return _hansen(axes[:, sizes > 1e-5 * sizes[0]], columns) > SURE_LEVEL
+
+    def misfit(regressors: Tensor) -> float:
+        fitted = regressors @ (torch.linalg.pinv(regressors, rtol=1e-5) @ columns[:, -1])
+        return float((columns[:, -1] - fitted).square().sum())
+
+    # Against all the noise, and not just what the controls leave, since they carry the first stage's own errors.
+    noise = misfit(columns[:, : points.shape[1]]) / len(rows) + 1e-10
+    gain = misfit(columns[:, :-1]) - misfit(torch.cat([columns[:, :-1], bends], 1))
+    return bool(scipy.special.chdtrc(bends.shape[1], max(gain, 0) / noise) > SURE_LEVEL)
 
 
 def _centred(scaled: Scaled, rows: Tensor, *blocks: Tensor) -> Tensor:

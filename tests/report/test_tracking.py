@@ -11,6 +11,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 import ivope
+from ivope.bench.causal_designs import low_dimensional
 from ivope.cli import wandb_options
 from ivope.cli.main import main
 from ivope.report.tracking import log_document
@@ -61,6 +62,12 @@ def offline(server, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     yield
     assert server.received == []
+
+
+def test_a_regression_is_logged(offline, tmp_path):
+    ivope.regress(**low_dimensional(100, 0, "linear").train).log_wandb(project="trial")
+    (saved,) = saved_runs(tmp_path)
+    assert any(step.get("ivope/status") == "ok" for step in saved.history) and saved.of("artifact")
 
 
 def test_a_run_holds_the_result_and_nothing_of_the_machine(offline, tmp_path, monkeypatch):
