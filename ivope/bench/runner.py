@@ -1,5 +1,6 @@
 """Measures the cells that the cache lacks, the longest first, and stores each as it finishes."""
 
+import gc
 import json
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -54,6 +55,7 @@ def _measured(cells: Sequence[Cell], device: str, key: str) -> Measured:
     """Runs on one thread wherever it runs, so that the rows do not depend on the number of workers."""
     if cells[0].key(device) != key:
         raise RuntimeError("the worker's ivope or libraries differ from the caller's; install the same versions")
+    gc.collect()  # the last cell's arrays
     with executors.alone(threads=1):
         start = time.perf_counter()
         rows = type(cells[0]).measure_together(cells, device)

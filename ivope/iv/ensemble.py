@@ -38,7 +38,7 @@ class Rows:
 
     def where(self, mask: np.ndarray) -> "Rows":
         """Some of the rows, unboosted."""
-        keep = torch.from_numpy(mask).to(self.fold.device)
+        keep = slice(None) if mask.all() else torch.from_numpy(mask).to(self.fold.device)
         return Rows(self.inputs[keep], self.targets[keep], self.weight[keep], self.fold[keep])
 
 
