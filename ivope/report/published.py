@@ -32,7 +32,12 @@ def errors() -> pd.DataFrame:
 
 SPRITES_CREDIT = "Published: figure 3 of the poster of Xu et al., on the real dSprites images."
 # Median squared error with 5,000 and with 10,000 rows.
-SPRITES = {"dfiv": [2.01, 1.21], "deepgmm": [3.87, 3.19], "kiv": [10.0, 8.68], "least_squares": [91, 92]}
+SPRITES: dict[str, list[float]] = {
+    "dfiv": [2.01, 1.21],
+    "deepgmm": [3.87, 3.19],
+    "kiv": [10.0, 8.68],
+    "least_squares": [91, 92],
+}
 
 
 def sprite_errors() -> pd.DataFrame:
