@@ -77,7 +77,8 @@ def _moments(scaled: Scaled, sparse: SparseProblem) -> Moments:
     by_class = [rows_of.get(label, none) for label in range(z.coefficients.shape[1])]
 
     def blocks(terms: list[Blocks], right: Tensor) -> Tensor:
-        return torch.stack(side_by_side(partial(block, terms, right), by_class))
+        work = partial(block, terms, right)
+        return torch.stack(side_by_side(work, by_class) if left.is_cpu else list(map(work, by_class)))
 
     gram = blocks([single], left)
     # In an anchored problem the first term is the instrument itself, and its block is known.
