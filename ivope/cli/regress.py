@@ -65,21 +65,27 @@ def run(args: argparse.Namespace) -> int:
         fit = regress_files(args.files, **settings, executor=executor)
     document = fit.to_dict() if args.json or args.out or args.wandb else {}
     try:
-        if args.save:
-            fit.save(args.save)
-        if args.out:
-            with atomic_path(args.out) as scratch:
-                scratch.write_text(json.dumps(document, indent=1), encoding="utf-8")
+        _save(fit, document, args)
     finally:
         print(json.dumps(document, indent=1) if args.json else fit)
-    if args.table:
-        if not fit.linear:
-            raise InputError(f"--table needs coefficients, and {fit.chosen} has none; add --estimator 2sls")
+    wandb_options.publish(args, document)
+    return 0
+
+
+def _save(fit: Any, document: dict[str, Any], args: argparse.Namespace) -> None:
+    if args.save:
+        fit.save(args.save)
+    if args.out:
+        with atomic_path(args.out) as scratch:
+            scratch.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    if args.table and fit.linear:
         from ivope.report.exports import csv
 
         with atomic_path(args.table) as scratch:
             scratch.write_bytes(csv(fit.to_frame().reset_index()))
     if args.plot:
+        if fit.sample is None:
+            raise InputError("--plot needs rows in memory and at most 64 columns; leave it out")
         fit.plot(args.plot)
-    wandb_options.publish(args, document)
-    return 0
+    if args.table and not fit.linear:
+        raise InputError(f"--table needs coefficients, and {fit.chosen} has none; add --estimator 2sls")

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -95,6 +97,15 @@ def test_labels_that_differ_only_in_case_are_queried(capsys, tmp_path, frame):
     frame.assign(shop=frame.shop.mask(frame.index >= 2990, "C")).to_csv(tmp_path / "a.csv")
     assert "letter case" in regress(capsys, tmp_path / "a.csv", *COLUMNS)[1]
     assert "shop=C " in regress(capsys, tmp_path / "a.csv", *COLUMNS, "--categorical", "shop")[1]
+
+
+def test_a_closed_pipe_loses_no_file_and_shows_no_traceback(tmp_path, frame):
+    frame.to_csv(tmp_path / "a.csv")
+    words = [sys.executable, "-m", "ivope", "regress", "a.csv", *COLUMNS, "--table", "t.csv"]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"Error" not in process.stderr.read()
+    assert len(pd.read_csv(tmp_path / "t.csv")) == 4
 
 
 def test_parquet_lists_are_sets_of_indicators(tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ivope
+from ivope import executors
 from ivope.bench.sparse_designs import SparseDesign
 from ivope.iv.csr import DeviceSparse, Sparse
 from ivope.iv.pair_loss import PairLoss, Shards
@@ -53,10 +54,9 @@ def test_threads_share_the_rows(monkeypatch):
     data = SparseDesign("valid", 3000, 40, 40).whole(0)
     alone = [ivope.regress(**data, estimator=name).coef for name in ("2sls", "lbfgs")]
     monkeypatch.setattr("ivope.iv.csr.THREAD_ENTRIES", 10)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    np.testing.assert_allclose(
-        [ivope.regress(**data, estimator=name).coef for name in ("2sls", "lbfgs")], alone, atol=1e-4
-    )
+    with executors.alone(threads=3):
+        shared = [ivope.regress(**data, estimator=name).coef for name in ("2sls", "lbfgs")]
+    np.testing.assert_allclose(shared, alone, atol=1e-4)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
