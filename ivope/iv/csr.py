@@ -144,10 +144,6 @@ class DeviceSparse:
     def __len__(self) -> int:
         return len(self.starts) - 1
 
-    @property
-    def entries(self) -> int:
-        return len(self.values)
-
     def cut(self, start: int, stop: int) -> "DeviceSparse":
         starts = self.starts[start : stop + 1]
         own = slice(*starts[[0, -1]].tolist())

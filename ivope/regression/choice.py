@@ -38,11 +38,11 @@ def is_open(inputs: Inputs) -> bool:
     """Whether the model need not be linear."""
     layout, rows = inputs.layout, int(np.count_nonzero(inputs.weight))
     encodings = layout.z, *layout.regressors
-    small = sum(encoding.width for encoding in encodings) <= MOST_COLUMNS
+    width = sum(encoding.width for encoding in encodings)
     images = any(len(encoding.shape) > 1 for encoding in encodings)
-    fits = rows >= LEAST_ROWS and rows * sum(encoding.width for encoding in encodings) <= MAX_NUMBERS
+    fits = rows >= LEAST_ROWS and rows * width <= MAX_NUMBERS
     linear_only = any(e.sparse for e in encodings) or layout.x.categorical or inputs.cluster is not None
-    return fits and layout.intercept and not linear_only and (small or images or _is_wide(inputs))
+    return fits and layout.intercept and not linear_only and (width <= MOST_COLUMNS or images or _is_wide(inputs))
 
 
 def _is_wide(inputs: Inputs) -> bool:
