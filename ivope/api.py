@@ -8,14 +8,14 @@ from ivope.errors import InputError
 from ivope.executors import checked_executor
 from ivope.io.logs import load
 from ivope.io.policies import named_policies
-from ivope.iv.devices import checked_seed, device_named
-from ivope.iv.isolation import isolated
-from ivope.iv.problem import Problem
+from ivope.iv import Problem
+from ivope.numerics.devices import checked_seed, device_named
+from ivope.numerics.isolation import isolated
 from ivope.ope.bellman import bellman_problem
-from ivope.ope.estimators import methods_named
+from ivope.ope.data.log import Log, checked_gamma
+from ivope.ope.data.policies import Policy
 from ivope.ope.evaluation import run
-from ivope.ope.log import Log, checked_gamma
-from ivope.ope.policies import Policy
+from ivope.ope.evaluators.names import methods_named
 from ivope.ope.result import Result
 
 # Roughly what a policy's problem holds for each row.

@@ -9,9 +9,9 @@ from ivope.api import evaluate
 from ivope.errors import InputError
 from ivope.io.logs import load
 from ivope.io.policies import load_policy
-from ivope.iv.devices import checked_seed, device_named
-from ivope.ope.estimators import methods_named
-from ivope.ope.log import checked_gamma
+from ivope.numerics.devices import checked_seed, device_named
+from ivope.ope.data.log import checked_gamma
+from ivope.ope.evaluators.names import methods_named
 from ivope.ope.result import Result
 
 

@@ -21,7 +21,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 import ivope
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.transitions import Transitions
 
 EPISODE_STEPS = 1000
 OBS_SIZE = 4

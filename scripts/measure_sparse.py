@@ -22,7 +22,7 @@ import torch
 
 import ivope
 from ivope.bench.sparse_designs import DESIGNS
-from ivope.iv.pair_loss import PairLoss, Shards
+from ivope.iv.sparse.pair_loss import PairLoss, Shards
 from ivope.regression import iterative
 from ivope.regression.inputs import Clusters, Inputs, Layout
 from ivope.regression.totals import Totals

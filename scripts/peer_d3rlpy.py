@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from ivope.bench.regimes import load_cases
-from ivope.ope.policies import Policy, draw_actions
+from ivope.ope.data.policies import Policy, draw_actions
 
 
 def measured(data, policy, steps):

@@ -11,8 +11,8 @@ import torch
 import ivope
 from ivope.bench.causal_designs import low_dimensional
 from ivope.bench.sparse_designs import SparseDesign
-from ivope.iv.devices import GPU_NUMBERS, device_named
-from ivope.ope.estimators import METHODS
+from ivope.numerics.devices import GPU_NUMBERS, device_named
+from ivope.ope.evaluators.names import METHODS
 from tests.pretend_gpu import GPU, Generator, PretendGpu
 from tests.problems import Chain, Regulator
 
@@ -41,9 +41,9 @@ def test_the_pretence_catches_a_mix_up(gpu):
 
 @pytest.mark.parametrize("problem", ["discrete", "continuous", "finite"])
 def test_policy_evaluation(gpu, monkeypatch, problem):
-    monkeypatch.setattr("ivope.ope.dynamics.steps_for", lambda log, most: 12)
-    monkeypatch.setattr("ivope.ope.auto.steps_for", lambda log, most: 12)
-    monkeypatch.setattr("ivope.ope.support.STEPS", 12)
+    monkeypatch.setattr("ivope.ope.model.dynamics.steps_for", lambda log, most: 12)
+    monkeypatch.setattr("ivope.ope.evaluators.auto.steps_for", lambda log, most: 12)
+    monkeypatch.setattr("ivope.ope.trust.support.STEPS", 12)
     chain = Chain(0.1 * (problem == "discrete"))
     data, policy = (
         (Regulator().log(600), lambda obs: -0.6 * obs)

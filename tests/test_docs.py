@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import ivope
-from ivope.ope.estimators import METHODS
+from ivope.ope.evaluators.names import METHODS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

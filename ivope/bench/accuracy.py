@@ -53,7 +53,7 @@ class Choice:
 
     def method(self, kinds: Mapping[str, Any] | None = None) -> Any:
         """One of `kinds`, which are by default the estimators of a policy's value."""
-        from ivope.ope.estimators import METHODS
+        from ivope.ope.evaluators.names import METHODS
 
         kinds = kinds or METHODS
         if self.name not in kinds:
@@ -105,10 +105,10 @@ class PolicyCell(Cell):
 
     @classmethod
     def measure_together(cls, cells: Sequence[Self], device: str) -> list[list[Row]]:
-        from ivope.iv.devices import device_named
-        from ivope.iv.isolation import isolated
+        from ivope.numerics.devices import device_named
+        from ivope.numerics.isolation import isolated
+        from ivope.ope.data.policies import Policy
         from ivope.ope.evaluation import run_each
-        from ivope.ope.policies import Policy
 
         setting, place = cells[0].setting, device_named(device)
         methods = {str(cell.estimator): cell.estimator.method() for cell in cells}

@@ -69,7 +69,7 @@ def _device(name: str, executor: Executor | None) -> str:
         return "cpu"
     if executors.dask_client(executor) and re.fullmatch(r"cuda(:\d+)?", name):
         return "cuda:0" if name == "cuda" else name  # the workers may have GPUs that this machine lacks
-    from ivope.iv.devices import device_named
+    from ivope.numerics.devices import device_named
 
     return str(device_named(name))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ivope.ope.transitions import Transitions
+    from ivope.ope.data.transitions import Transitions
 
 GAMMA = 0.99
 

@@ -111,7 +111,7 @@ def _choice(asked: Any) -> Choice:
     choice = Choice(name, tuple(sorted(settings.items())))
     if settings or name not in ("auto", *FIVE, *OTHERS):
         # This refuses what is wrong, but loads torch.
-        from ivope.ope.estimators import METHODS
+        from ivope.ope.evaluators.names import METHODS
         from ivope.regression import fitting
 
         choice.method(METHODS | fitting.METHODS)

@@ -6,8 +6,8 @@ from ivope.bench.case import Case
 from ivope.bench.gym_tasks import TASKS, GymTask
 from ivope.bench.gym_truth import true_values
 from ivope.errors import InputError, unknown
-from ivope.ope.policies import Policy
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.policies import Policy
+from ivope.ope.data.transitions import Transitions
 
 __all__ = ["COVERAGES", "TASKS", "load_case", "record"]
 

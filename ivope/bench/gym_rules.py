@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ivope.bench.gym_simulators import PendulumRow
-from ivope.ope.policies import Act
+from ivope.ope.data.policies import Act
 
 
 @dataclass(frozen=True)

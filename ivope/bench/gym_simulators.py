@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ivope.ope.policies import draw_actions
+from ivope.ope.data.policies import draw_actions
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # next state, reward, terminated
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ivope.bench.gym_rules import Arrows, Fans, Jittered, SwingUp, Threshold
 from ivope.bench.gym_simulators import Acrobot, CartPole, FrozenLake, Pendulum, PendulumRow, Simulator
-from ivope.ope.policies import Act, Policy, draw_actions, epsilon_greedy
+from ivope.ope.data.policies import Act, Policy, draw_actions, epsilon_greedy
 
 
 @dataclass(frozen=True)

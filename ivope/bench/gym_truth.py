@@ -12,7 +12,7 @@ from ivope.bench.case import GAMMA
 from ivope.bench.gym_simulators import FrozenLake
 from ivope.bench.gym_tasks import GymTask
 from ivope.files import atomic_path, cache_folder
-from ivope.ope.policies import Policy
+from ivope.ope.data.policies import Policy
 
 HORIZON = math.ceil(math.log(1e-4) / math.log(GAMMA))
 ERROR_SHARE = 0.002  # of the spread between the best policy and the worst

@@ -15,7 +15,7 @@ from ivope.bench.rollouts import record
 from ivope.bench.tasks import Task, load_task
 from ivope.errors import InputError, unknown
 from ivope.files import data_folder
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.transitions import Transitions
 
 REGIMES = ("near", "replay")
 ROWS = 180_000

@@ -8,7 +8,7 @@ import numpy as np
 from ivope.bench.case import GAMMA
 from ivope.bench.network import QPolicy
 from ivope.bench.tasks.base import N_ACTIONS, Task, randomise
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.transitions import Transitions
 
 FIRST_BATCH = 32  # episodes that show how many more a log needs
 

@@ -11,7 +11,7 @@ from ivope.bench.rollouts import returns
 from ivope.bench.tasks import N_ACTIONS, Task
 from ivope.bench.tasks.catch import Catch
 from ivope.errors import InputError
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.transitions import Transitions
 
 BATCH = 4096  # episodes; few enough for the network's activations to stay in the processor's cache
 MAX_STATES = 2000  # the tabular estimate solves a dense system of this size

@@ -9,7 +9,7 @@ from ivope.cli import policy_options
 from ivope.errors import InputError
 
 if TYPE_CHECKING:
-    from ivope.ope.transitions import Transitions
+    from ivope.ope.data.transitions import Transitions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -27,9 +27,9 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
     """The keywords of `ivope.evaluate`, refused now if they are wrong, before any log is read or made."""
     if args.out:
         check_writable(args.out)
-    from ivope.iv.devices import checked_seed, device_named
-    from ivope.ope.estimators import methods_named
-    from ivope.ope.log import checked_gamma
+    from ivope.numerics.devices import checked_seed, device_named
+    from ivope.ope.data.log import checked_gamma
+    from ivope.ope.evaluators.names import methods_named
 
     estimator = args.estimator or default
     methods_named(estimator)

@@ -7,7 +7,7 @@ from ivope.io import logs
 from ivope.io.logs.options import COLUMNS, DECIMALS, DONE_MEANS, MAX_GB
 
 if TYPE_CHECKING:
-    from ivope.ope.transitions import Transitions
+    from ivope.ope.data.transitions import Transitions
 
 _READING = ("done_means", "time_limit", "discrete", "n_actions", "initial_obs", "decimal", "encoding", "max_gb")
 

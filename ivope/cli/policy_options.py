@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ivope.ope.policies import Policy
+    from ivope.ope.data.policies import Policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

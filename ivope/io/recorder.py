@@ -14,9 +14,9 @@ from ivope.errors import InputError
 from ivope.files import PathLike
 from ivope.io.pickles import is_a
 from ivope.io.policies import named_policies
-from ivope.ope.observations import Layout, Observations, apply
-from ivope.ope.policies import Policy, draw_actions
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.observations import Layout, Observations, apply
+from ivope.ope.data.policies import Policy, draw_actions
+from ivope.ope.data.transitions import Transitions
 
 _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _BLOCK_ROWS = 1024

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 import torch
 
 from ivope.errors import InputError
-from ivope.iv.devices import checked_seed, device_named
 from ivope.iv.fit import Fit
-from ivope.iv.focus import prepared
-from ivope.iv.networks import generator_for
 from ivope.iv.problem import Problem
 from ivope.iv.scaled import Scaled
-from ivope.iv.table import Table
+from ivope.iv.solvers.counts import Table
+from ivope.iv.solvers.density_ratio import prepared
+from ivope.numerics.devices import checked_seed, device_named
+from ivope.numerics.sampling import generator_for
 
 
 @dataclass(frozen=True, kw_only=True)

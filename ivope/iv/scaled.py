@@ -1,6 +1,6 @@
 """A problem in standard units on a device, which is what the solvers see."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ivope.iv.problem import Points, Problem, Term
-from ivope.iv.whitening import Whitener, chunks
+from ivope.numerics.chunks import Function, floats, in_chunks
+from ivope.numerics.sampling import row_sampler
+from ivope.numerics.whitening import Whitener
 
-Function = Callable[[Tensor], Tensor]
 EVERY = slice(None)
 
 
@@ -115,24 +116,6 @@ class Sum:
         return self.first(points) + self.second(points)
 
 
-def floats(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.require(array, np.float32, ["C", "W"])).to(device)
-
-
-@torch.no_grad()
-def in_chunks(function: Function, points: Tensor) -> Tensor:
-    # Filled in place: small results kept between large temporaries would fragment the heap.
-    first, *others = chunks(len(points), 256)
-    start = function(points[first])
-    if not others:
-        return start
-    whole = start.new_empty(len(points), *start.shape[1:])
-    whole[first] = start
-    for part in others:
-        whole[part] = function(points[part])
-    return whole
-
-
 class Batch(NamedTuple):
     """Rows drawn by weight from several problems: `y` is `[problems, rows]`, and parts have those two axes first."""
 
@@ -142,19 +125,6 @@ class Batch(NamedTuple):
 
     def residual(self, function: Function) -> Tensor:
         return self.y - sum((function(points) * coefficients).sum(2) for points, coefficients in self.stencil)
-
-
-def row_sampler(weight: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
-    """Draws row numbers in proportion to `weight`, in random order. Draws are evenly spaced, which lowers variance."""
-    total = weight.double().cumsum(0)
-
-    def draw(count: int) -> Tensor:
-        jitter = torch.rand(count, generator=generator, device=weight.device, dtype=torch.float64)
-        places = (torch.arange(count, device=weight.device) + jitter) * (total[-1] / count)
-        rows = torch.searchsorted(total, places, right=True).clamp_(max=len(weight) - 1)
-        return rows[torch.randperm(count, generator=generator, device=weight.device)]
-
-    return draw
 
 
 def gathered(problems: Sequence[Scaled], rows: Sequence[Tensor], size: int) -> Iterator[Batch]:

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from ivope.iv.problem import Points, Problem, Term
-from ivope.iv.whitening import spread_rows
-from ivope.ope.dynamics import MEMBERS, Dynamics
-from ivope.ope.log import Log
-from ivope.ope.policies import Policy
+from ivope.iv import Points, Problem, Term
+from ivope.numerics.sampling import spread_rows
+from ivope.ope.data.log import Log
+from ivope.ope.data.policies import Policy
+from ivope.ope.model.dynamics import MEMBERS, Dynamics
 
 # A policy that samples its actions is asked repeatedly where rows are few, until it has made this many draws.
 DRAWS = 100_000

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ivope.ope import diagnostics
-from ivope.ope.estimators import Method
-from ivope.ope.intervals import Uncertainty, Z, student
-from ivope.ope.log import Log
-from ivope.ope.policies import Policy
+from ivope.ope.data.log import Log
+from ivope.ope.data.log_return import LogReturn, log_return
+from ivope.ope.data.policies import Policy
+from ivope.ope.data.transitions import Transitions
+from ivope.ope.evaluators.names import Method
 from ivope.ope.q_function import QFunction
 from ivope.ope.result import Difference, Estimate, Result
-from ivope.ope.returns import LogReturn, log_return
 from ivope.ope.running import Outcomes, outcomes_of
 from ivope.ope.study import Finding
-from ivope.ope.transitions import Transitions
+from ivope.ope.trust import flags as diagnostics
+from ivope.ope.trust.intervals import Uncertainty, Z, student
 
 
 def run(

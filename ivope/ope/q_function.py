@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
-from ivope.ope import fields
-from ivope.ope.observations import Layout
+from ivope.ope.data import fields
+from ivope.ope.data.observations import Layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -187,7 +187,7 @@ class Result:
         log_document(self.to_dict(), run, project)
 
     def __repr__(self) -> str:
-        from ivope.ope.table_text import describe
+        from ivope.report.terminal import describe
 
         return describe(self)
 

@@ -14,14 +14,14 @@ import torch
 
 from ivope import executors, progress, shipping
 from ivope.errors import InputError
-from ivope.iv.devices import OUT_OF_MEMORY
-from ivope.iv.isolation import isolated, seed_globals
-from ivope.ope import diagnostics
-from ivope.ope.estimators import Method, find
-from ivope.ope.log import Log
-from ivope.ope.policies import Policy
+from ivope.numerics.devices import OUT_OF_MEMORY
+from ivope.numerics.isolation import isolated, seed_globals
+from ivope.ope.data.log import Log
+from ivope.ope.data.policies import Policy
+from ivope.ope.data.transitions import Transitions
+from ivope.ope.evaluators.names import Method, find
 from ivope.ope.study import Finding, Study
-from ivope.ope.transitions import Transitions
+from ivope.ope.trust import flags as diagnostics
 
 # Policies are fitted together, as many as keep their working arrays near this many numbers.
 MOST_TOGETHER = 8

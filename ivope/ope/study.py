@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
-from ivope.iv.fit import Fit
-from ivope.iv.problem import Problem, Remembers
-from ivope.iv.table import Table
+from ivope.iv import Fit, Problem, Remembers, Table
 from ivope.ope.bellman import bellman_problem
-from ivope.ope.intervals import Uncertainty
-from ivope.ope.log import Log
-from ivope.ope.policies import Policy
+from ivope.ope.data.log import Log
+from ivope.ope.data.policies import Policy
+from ivope.ope.trust.intervals import Uncertainty
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,16 +7,23 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from ivope.iv.dfiv import DFIV
-from ivope.iv.estimator import Estimator, Settings
-from ivope.iv.features import nystrom
-from ivope.iv.first_stage import FirstStage
-from ivope.iv.focus import prepared
-from ivope.iv.kiv import KIV
-from ivope.iv.pair_loss import Shards
-from ivope.iv.scaled import Scaled, floats, in_chunks
-from ivope.iv.training import HELD_OUT_SHARE, MARGIN, MOST_HELD_OUT, violation
-from ivope.iv.twosls import TwoSLS
+from ivope.iv import (
+    DFIV,
+    HELD_OUT_SHARE,
+    KIV,
+    MARGIN,
+    MOST_HELD_OUT,
+    Estimator,
+    FirstStage,
+    Scaled,
+    Settings,
+    Shards,
+    TwoSLS,
+    nystrom,
+    prepared,
+    violation,
+)
+from ivope.numerics.chunks import floats, in_chunks
 from ivope.regression import linear
 from ivope.regression.answer import Answer
 from ivope.regression.inputs import Inputs

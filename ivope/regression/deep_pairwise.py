@@ -13,14 +13,11 @@ from torch.nn import functional
 
 from ivope import progress
 from ivope.errors import InputError
-from ivope.iv.csr import DeviceSparse, Sparse, csr_tensor
-from ivope.iv.estimator import Settings
-from ivope.iv.networks import Networks, applied
-from ivope.iv.optimizers import schedule
-from ivope.iv.pair_loss import Rows, Shards
-from ivope.iv.pair_sampler import InstrumentSampler, weighted_instruments
-from ivope.iv.scaled import floats, row_sampler
-from ivope.iv.whitening import chunks
+from ivope.iv import DeviceSparse, InstrumentSampler, Rows, Settings, Shards, Sparse, csr_tensor, weighted_instruments
+from ivope.nn.networks import Networks, applied
+from ivope.nn.optimizers import schedule
+from ivope.numerics.chunks import chunks, floats
+from ivope.numerics.sampling import row_sampler
 from ivope.regression.answer import Answer
 from ivope.regression.encoding import as_csr
 from ivope.regression.inputs import Inputs

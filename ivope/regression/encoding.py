@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from ivope.errors import InputError
-from ivope.iv.csr import Sparse
+from ivope.iv import Sparse
 
 if TYPE_CHECKING:
     from ivope.regression.categories import Column

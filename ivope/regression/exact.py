@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from ivope.errors import InputError
-from ivope.iv.pair_loss import Rows, Shards
-from ivope.iv.standard import Standard
-from ivope.iv.whitening import spread_rows
+from ivope.iv import Rows, Shards, Standard
+from ivope.numerics.sampling import spread_rows
 from ivope.regression.answer import Answer, Linear, counting_faults, weakness
 from ivope.regression.totals import Totals
 

@@ -12,20 +12,10 @@ import numpy as np
 import torch
 
 from ivope.errors import InputError, unknown
-from ivope.iv.deepgmm import AGMM, DeepGMM
-from ivope.iv.deepiv import DeepIV
-from ivope.iv.devices import OUT_OF_MEMORY, checked_seed, device_named
-from ivope.iv.dfiv import DFIV
-from ivope.iv.estimator import Settings
-from ivope.iv.isolation import MOST_THREADS, isolated
-from ivope.iv.kiv import KIV
-from ivope.iv.lbfgs import LBFGS
-from ivope.iv.pair_loss import Shards
-from ivope.iv.pairwise import Pairwise
-from ivope.iv.rowwise import Rowwise
-from ivope.iv.training import LeastSquares
-from ivope.iv.twosls import TwoSLS
-from ivope.iv.whitening import spread_rows
+from ivope.iv import AGMM, DFIV, KIV, LBFGS, DeepGMM, DeepIV, LeastSquares, Pairwise, Rowwise, Settings, Shards, TwoSLS
+from ivope.numerics.devices import OUT_OF_MEMORY, checked_seed, device_named
+from ivope.numerics.isolation import MOST_THREADS, isolated
+from ivope.numerics.sampling import spread_rows
 from ivope.regression import choice, linear, nonlinear
 from ivope.regression.answer import Answer, mean_curve
 from ivope.regression.deep_pairwise import DeepPairwise

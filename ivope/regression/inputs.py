@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from ivope.errors import InputError
-from ivope.iv.csr import Sparse
-from ivope.iv.pair_loss import Rows
+from ivope.iv import Rows, Sparse
 from ivope.regression.encoding import Encoding, Matrix, dense, joined
 
 # Some of the rows: x, z, y, covariates, weight and cluster by name, as the caller gave them.

@@ -11,11 +11,7 @@ import torch
 
 from ivope import progress
 from ivope.errors import InputError
-from ivope.iv.csr import Sparse
-from ivope.iv.descent import Epoch, Iterative, dot
-from ivope.iv.pair_loss import PairLoss, Rows, Shards
-from ivope.iv.rowwise import Rowwise
-from ivope.iv.sketch import Sketch, sketch_rows
+from ivope.iv import Epoch, Iterative, PairLoss, Rows, Rowwise, Shards, Sketch, Sparse, dot, sketch_rows
 from ivope.regression.answer import Answer, Linear, counting_faults
 from ivope.regression.encoding import joined
 from ivope.regression.totals import Totals

@@ -9,11 +9,7 @@ import torch
 
 from ivope import progress
 from ivope.errors import InputError
-from ivope.iv.descent import Iterative
-from ivope.iv.lbfgs import LBFGS
-from ivope.iv.pair_loss import Rows, Shards
-from ivope.iv.pairwise import Pairwise
-from ivope.iv.twosls import TwoSLS
+from ivope.iv import LBFGS, Iterative, Pairwise, Rows, Shards, TwoSLS
 from ivope.regression import iterative
 from ivope.regression.answer import Answer
 from ivope.regression.exact import MAX_COLUMNS, TwoStage

@@ -8,17 +8,12 @@ import numpy as np
 import torch
 
 from ivope.errors import InputError
-from ivope.iv.density import Density
-from ivope.iv.ensemble import Rows, folds
-from ivope.iv.estimator import Estimator
-from ivope.iv.features import nystrom
-from ivope.iv.networks import generator_for
-from ivope.iv.pair_loss import Shards
-from ivope.iv.problem import Points, Problem, Term
-from ivope.iv.scaled import floats, in_chunks
-from ivope.iv.table import fingerprints
-from ivope.iv.training import LeastSquares
-from ivope.iv.whitening import spread_rows
+from ivope.iv import Estimator, LeastSquares, Points, Problem, Shards, Term, nystrom
+from ivope.nn.density import Density
+from ivope.nn.ensemble import Rows, folds
+from ivope.numerics.chunks import floats, in_chunks
+from ivope.numerics.hashing import fingerprints
+from ivope.numerics.sampling import generator_for, spread_rows
 from ivope.regression.answer import Answer, weakness
 from ivope.regression.encoding import dense
 from ivope.regression.exact import TwoStage

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from ivope.errors import InputError
 from ivope.files import PathLike, atomic_path
-from ivope.iv.isolation import isolated
-from ivope.iv.training import LeastSquares
+from ivope.iv import LeastSquares
+from ivope.numerics.isolation import isolated
 from ivope.regression import nonlinear
 from ivope.regression.answer import mean_curve
 from ivope.regression.encoding import dense

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ivope.iv.features import nystrom, orthonormal
-from ivope.iv.networks import generator_for
-from ivope.iv.scaled import in_chunks
-from ivope.iv.whitening import MAX_DIMENSIONS, Whitener, chunks, spread_rows
+from ivope.iv import nystrom, orthonormal
+from ivope.numerics.chunks import chunks, in_chunks
+from ivope.numerics.sampling import generator_for, spread_rows
+from ivope.numerics.whitening import MAX_DIMENSIONS, Whitener
 from ivope.regression.encoding import dense
 
 # Up to this many columns keep their own axes, so that a kernel can have a length for each.

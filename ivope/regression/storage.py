@@ -15,10 +15,9 @@ import torch
 
 from ivope.errors import InputError
 from ivope.files import PathLike, atomic_path
-from ivope.iv.features import Features, Kernel
-from ivope.iv.networks import Encoder, Hidden, Network, Networks
-from ivope.iv.scaled import Restored, Sum
-from ivope.iv.whitening import Whitener
+from ivope.iv import Features, Kernel, Restored, Sum
+from ivope.nn.networks import Encoder, Hidden, Network, Networks
+from ivope.numerics.whitening import Whitener
 from ivope.regression.answer import Answer, Linear
 from ivope.regression.categories import Column
 from ivope.regression.deep_pairwise import OnRows, SparseNetwork

@@ -15,8 +15,7 @@ import torch
 from ivope import progress
 from ivope.errors import InputError
 from ivope.files import cache_folder
-from ivope.iv.csr import Sparse
-from ivope.iv.pair_loss import Rows, Shards
+from ivope.iv import Rows, Shards, Sparse
 from ivope.regression.fitting import Request
 from ivope.regression.inputs import Clusters, Inputs, Layout, Piece
 from ivope.regression.result import Regression

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ivope.errors import InputError
-from ivope.iv.pair_loss import Rows, Shards
-from ivope.iv.standard import Standard
+from ivope.iv import Rows, Shards, Standard
 from ivope.regression.inputs import Layout
 
 

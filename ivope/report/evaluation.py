@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from ivope.ope.result import Estimate, Result
-from ivope.ope.table_text import _choice, _reasons
 from ivope.report import estimate_charts
 from ivope.report.contents import Block, Chart, Contents, Remarks, Section, Table, counted, number, settings_table
+from ivope.report.terminal import _choice, _reasons
 
 # Figures show the best policies only, so that they stay legible. Tables hold them all.
 MOST_ROWS = 40

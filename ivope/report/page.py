@@ -13,10 +13,10 @@ from markupsafe import Markup
 
 import ivope
 from ivope.files import PathLike, atomic_path
-from ivope.ope.table_text import printable
 from ivope.report import exports
 from ivope.report.contents import Contents, Table, number
 from ivope.report.documents import contents_of
+from ivope.report.terminal import printable
 
 MOST_ROWS = 200
 _MEDIA = {"png": "image/png", "svg": "image/svg+xml", "csv": "text/csv;charset=utf-8"}

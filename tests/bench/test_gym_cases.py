@@ -11,7 +11,7 @@ from ivope import InputError
 from ivope.bench import gym_truth
 from ivope.bench.gym_cases import TASKS, load_case, record
 from ivope.bench.gym_pendulum_row import PendulumRowEnv
-from ivope.ope.policies import Policy
+from ivope.ope.data.policies import Policy
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "PendulumRow-v0"])

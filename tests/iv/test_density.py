@@ -1,9 +1,9 @@
 import numpy as np
 import torch
 
-from ivope.iv.density import Density
-from ivope.iv.ensemble import Rows, folds
-from ivope.iv.networks import generator_for
+from ivope.nn.density import Density
+from ivope.nn.ensemble import Rows, folds
+from ivope.numerics.sampling import generator_for
 
 
 def fitted(inputs, targets):

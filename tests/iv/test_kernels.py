@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ivope.iv import kernels
-from ivope.iv.table import fingerprints
+from ivope.iv.sparse import blocks as kernels
+from ivope.numerics.hashing import fingerprints
 
 CELLS = 6
 

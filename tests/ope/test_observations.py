@@ -1,6 +1,6 @@
 import numpy as np
 
-from ivope.ope.observations import Layout, count, take
+from ivope.ope.data.observations import Layout, count, take
 
 
 def test_flatten_and_restore_are_inverse():

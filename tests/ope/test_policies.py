@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ivope import InputError
-from ivope.ope.policies import CHUNK_NUMBERS, CHUNK_ROWS, Policy, draw_actions, epsilon_greedy
+from ivope.ope.data.policies import CHUNK_NUMBERS, CHUNK_ROWS, Policy, draw_actions, epsilon_greedy
 
 OBS = np.array([[0.0, 1], [1, -1], [2, 3]], np.float32)
 RNG = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from ivope import Transitions
-from ivope.ope.resets import reset_rows
+from ivope.ope.data.resets import reset_rows
 
 
 def balance(obs):

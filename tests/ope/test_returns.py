@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ivope import InputError, Transitions
-from ivope.ope.returns import log_return
+from ivope.ope.data.log_return import log_return
 
 
 def episodes(lengths, ended, reward=lambda step: np.ones(len(step)), **extras):

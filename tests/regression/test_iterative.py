@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import ivope
 from ivope import executors
 from ivope.bench.sparse_designs import SparseDesign
-from ivope.iv.csr import DeviceSparse, Sparse
-from ivope.iv.pair_loss import PairLoss, Shards
-from ivope.iv.pair_sampler import SAMPLERS
+from ivope.iv.sparse.csr import DeviceSparse, Sparse
+from ivope.iv.sparse.pair_loss import PairLoss, Shards
+from ivope.iv.sparse.pair_sampler import SAMPLERS
 from ivope.regression.inputs import Clusters, Inputs, Layout
 from ivope.regression.totals import Totals
 
@@ -53,7 +53,7 @@ def test_products_match_scipy(on_device, seed, density):
 def test_threads_share_the_rows(monkeypatch):
     data = SparseDesign("valid", 3000, 40, 40).whole(0)
     alone = [ivope.regress(**data, estimator=name).coef for name in ("2sls", "lbfgs")]
-    monkeypatch.setattr("ivope.iv.csr.THREAD_ENTRIES", 10)
+    monkeypatch.setattr("ivope.iv.sparse.csr.THREAD_ENTRIES", 10)
     with executors.alone(threads=3):
         shared = [ivope.regress(**data, estimator=name).coef for name in ("2sls", "lbfgs")]
     np.testing.assert_allclose(shared, alone, atol=1e-4)

@@ -17,7 +17,7 @@ from ivope.io.logs.options import Options
 
 if TYPE_CHECKING:
     from ivope.io.logs.steps import Steps
-    from ivope.ope.transitions import Transitions
+    from ivope.ope.data.transitions import Transitions
 
 # A file's first bytes, and its reader as module.function. Anything else is tried as a text table.
 _FILE_READERS = {
@@ -60,7 +60,7 @@ def load(source: Any, **options: Any) -> "Transitions":
             dm-env timesteps or `Transitions`.
     """
     from ivope.io.logs.steps import finish
-    from ivope.ope.transitions import Transitions
+    from ivope.ope.data.transitions import Transitions
 
     settings = Options.of(options)
     if isinstance(settings.initial_obs, str | os.PathLike):
@@ -124,7 +124,7 @@ def _read_path(path: Path, options: Options) -> "Steps":
 def _read_object(source: Any, options: Options) -> "Steps":
     from ivope.io.logs.steps import Steps
     from ivope.io.logs.timesteps import is_timestep, read_timesteps
-    from ivope.ope.transitions import Transitions
+    from ivope.ope.data.transitions import Transitions
 
     if isinstance(source, Transitions):
         options.refuse_columns("Transitions")

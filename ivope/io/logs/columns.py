@@ -9,9 +9,9 @@ from ivope.errors import InputError
 from ivope.io.logs.names import Choice, choose, listed, members, plain, unused
 from ivope.io.logs.options import Options, spelled
 from ivope.io.logs.steps import CHECKS, Steps, ends_at
-from ivope.ope import fields
-from ivope.ope.observations import count, take
-from ivope.ope.runs import chained, group
+from ivope.ope.data import fields
+from ivope.ope.data.observations import count, take
+from ivope.ope.data.runs import chained, group
 
 Read = Callable[[str], Any]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ivope.errors import InputError
 from ivope.io.logs.steps import Steps, ends_at
-from ivope.ope.observations import parts, take
+from ivope.ope.data.observations import parts, take
 
 
 class _Growing:

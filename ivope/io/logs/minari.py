@@ -17,7 +17,7 @@ from ivope.io.logs.limits import Budget
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
 from ivope.io.pickles import is_a
-from ivope.ope.observations import parts
+from ivope.ope.data.observations import parts
 
 _STORED = {
     "obs": "observations",

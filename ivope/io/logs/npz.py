@@ -15,7 +15,7 @@ from ivope.io.logs.limits import Budget
 from ivope.io.logs.names import choose, members
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
-from ivope.ope.transitions import HEADER, saved_arguments
+from ivope.ope.data.transitions import HEADER, saved_arguments
 
 
 def read_npz(path: Path, options: Options) -> Steps:

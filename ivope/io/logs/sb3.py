@@ -12,8 +12,8 @@ from ivope.io.logs.limits import Budget
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps, ends_at
 from ivope.io.pickles import Standin, is_a
-from ivope.ope.observations import Observations
-from ivope.ope.runs import chained
+from ivope.ope.data.observations import Observations
+from ivope.ope.data.runs import chained
 
 BUFFERS = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer", "HerReplayBuffer")
 ON_POLICY = ("RolloutBuffer", "DictRolloutBuffer", "OnPolicyAlgorithm")

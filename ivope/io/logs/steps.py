@@ -8,10 +8,10 @@ import numpy as np
 from ivope.errors import InputError
 from ivope.io.logs.ends import split_done
 from ivope.io.logs.options import Options, spelled
-from ivope.ope import fields
-from ivope.ope.observations import count, take
-from ivope.ope.runs import group
-from ivope.ope.transitions import Transitions, check_lengths
+from ivope.ope.data import fields
+from ivope.ope.data.observations import count, take
+from ivope.ope.data.runs import group
+from ivope.ope.data.transitions import Transitions, check_lengths
 
 CHECKS: dict[str, Any] = {
     "reward": fields.column,

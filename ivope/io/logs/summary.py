@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ivope.ope.observations import Layout, count
-from ivope.ope.resets import reset_rows
-from ivope.ope.returns import log_return
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.log_return import log_return
+from ivope.ope.data.observations import Layout, count
+from ivope.ope.data.resets import reset_rows
+from ivope.ope.data.transitions import Transitions
 
 
 def summarise(data: Transitions, gamma: float) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ivope.io.logs.limits import Budget
 from ivope.io.logs.names import Choice, choose, members
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
-from ivope.ope.observations import apply, parts
+from ivope.ope.data.observations import apply, parts
 
 _BATCH_ROWS = 1 << 16
 

@@ -9,8 +9,8 @@ from ivope.errors import InputError
 from ivope.io.logs.episodes import flat_keys
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
-from ivope.ope import fields
-from ivope.ope.observations import take
+from ivope.ope.data import fields
+from ivope.ope.data.observations import take
 
 _FIRST, _LAST = 0, 2  # the values of dm_env.StepType
 

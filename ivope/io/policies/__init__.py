@@ -10,7 +10,7 @@ from ivope.io.pickles import is_a
 from ivope.io.policies.functions import Adapted, import_object, is_function_spec
 from ivope.io.policies.names import default_names
 from ivope.io.policies.normalisation import Statistics
-from ivope.ope.policies import Act, Declared, Policy, epsilon_greedy
+from ivope.ope.data.policies import Act, Declared, Policy, epsilon_greedy
 
 __all__ = ["load_policy", "named_policies"]
 

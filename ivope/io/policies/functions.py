@@ -12,8 +12,8 @@ import numpy as np
 
 from ivope.errors import InputError
 from ivope.io.policies.normalisation import Statistics
-from ivope.ope.observations import Observations
-from ivope.ope.policies import Act, Declared, as_numbers, takes_rng
+from ivope.ope.data.observations import Observations
+from ivope.ope.data.policies import Act, Declared, as_numbers, takes_rng
 
 
 class Adapted(Declared):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ivope.io.policies.functions import is_function_spec
-from ivope.ope.policies import Declared, EpsilonGreedy, Policy
+from ivope.ope.data.policies import Declared, EpsilonGreedy, Policy
 
 
 def default_names(sources: Sequence[Any]) -> list[str]:

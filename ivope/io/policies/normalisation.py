@@ -13,8 +13,8 @@ import numpy as np
 
 from ivope.errors import InputError
 from ivope.io import pickles
-from ivope.ope.observations import Observations, parts
-from ivope.ope.policies import observation_shape
+from ivope.ope.data.observations import Observations, parts
+from ivope.ope.data.policies import observation_shape
 
 REMEDY = (
     "name the statistics with --vecnormalize FILE, or say --vecnormalize none if the policy takes raw observations "

@@ -8,8 +8,8 @@ import numpy as np
 
 from ivope.errors import InputError
 from ivope.io.policies.normalisation import REMEDY, files_named_after
-from ivope.ope.observations import Observations, count
-from ivope.ope.policies import observation_shape
+from ivope.ope.data.observations import Observations, count
+from ivope.ope.data.policies import observation_shape
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 

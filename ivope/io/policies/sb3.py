@@ -14,9 +14,9 @@ from ivope.io.policies import sb3_zip
 from ivope.io.policies.normalisation import Statistics
 from ivope.io.policies.torch_modules import evaluating
 from ivope.io.policies.training_trace import TrainingTrace, find_statistics, missing_statistics
-from ivope.ope.observations import Observations, parts
-from ivope.ope.policies import Act, Declared, epsilon_greedy, observation_shape
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.observations import Observations, parts
+from ivope.ope.data.policies import Act, Declared, epsilon_greedy, observation_shape
+from ivope.ope.data.transitions import Transitions
 
 
 def from_file(path: str, stochastic: bool, trust: bool, vecnormalize: Any) -> Act:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ivope.errors import InputError
-from ivope.ope.observations import Observations
+from ivope.ope.data.observations import Observations
 
 
 @contextmanager

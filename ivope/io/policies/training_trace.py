@@ -8,8 +8,8 @@ import numpy as np
 
 from ivope.errors import InputError
 from ivope.io.policies.normalisation import REMEDY, Statistics, files_beside, files_named_after
-from ivope.ope.observations import Observations, count, parts, take
-from ivope.ope.transitions import Transitions
+from ivope.ope.data.observations import Observations, count, parts, take
+from ivope.ope.data.transitions import Transitions
 
 _SAMPLE_ROWS = 20_000
 _FEWEST_STARTS = 5  # fewer say too little of where a restart can land

@@ -8,7 +8,7 @@ from minari.data_collector import EpisodeBuffer
 
 from ivope import InputError, load
 from ivope.io.logs.episodes import flat_keys
-from ivope.ope.observations import parts
+from ivope.ope.data.observations import parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

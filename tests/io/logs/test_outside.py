@@ -3,7 +3,7 @@
 import numpy as np
 
 from ivope import load
-from ivope.ope.resets import reset_rows
+from ivope.ope.data.resets import reset_rows
 
 
 def counts(data):

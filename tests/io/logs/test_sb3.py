@@ -6,7 +6,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from ivope import InputError, load
-from ivope.ope.observations import apply, parts
+from ivope.ope.data.observations import apply, parts
 
 
 class Spy(gym.Wrapper):

@@ -1,0 +1,1 @@
+"""Feature maps: points to features."""

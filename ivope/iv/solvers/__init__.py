@@ -1,0 +1,1 @@
+"""The solves and training loops that estimators share."""

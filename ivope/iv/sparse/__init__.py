@@ -1,0 +1,1 @@
+"""Sparse matrices, and the pairwise loss on them."""

@@ -1,0 +1,1 @@
+"""Networks, their optimisers, ensembles and densities."""

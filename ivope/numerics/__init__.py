@@ -1,0 +1,1 @@
+"""Chunks, sampling, scaling, devices, threads and seeds."""

@@ -1,0 +1,1 @@
+"""Logs, observations and policies, checked."""

@@ -1,0 +1,1 @@
+"""The learned model, and rollouts in it."""

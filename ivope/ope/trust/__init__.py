@@ -1,0 +1,1 @@
+"""Held-out checks, intervals, support and flags."""
