@@ -12,11 +12,12 @@ from ivope.iv import Problem
 from ivope.numerics.devices import checked_seed, device_named
 from ivope.numerics.isolation import isolated
 from ivope.ope.bellman import bellman_problem
-from ivope.ope.data.log import Log, checked_gamma
+from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy
 from ivope.ope.evaluation import run
 from ivope.ope.evaluators.names import methods_named
 from ivope.ope.result import Result
+from ivope.ope.returns import Return
 
 # Roughly what a policy's problem holds for each row.
 NUMBERS_PER_ROW = 16
@@ -45,7 +46,7 @@ def evaluate(
         executor: any `concurrent.futures` executor, to run estimators and batches of policies side by side.
     """
     executor = checked_executor(executor)
-    methods, seed, gamma = methods_named(estimator), checked_seed(seed), checked_gamma(gamma)
+    methods, seed, gamma = methods_named(estimator), checked_seed(seed), Return.of(gamma).gamma
     device_named(device)
     with isolated(seed):
         log, named = load(data), _named(policies)
@@ -73,12 +74,12 @@ def to_iv(data: Any, policy: Any, gamma: float = 0.99, *, seed: int = 0) -> Prob
 
     Any IV estimator's `fit` takes it, and `fit.apply((problem.target,)).mean()` is then the policy's value.
     """
-    seed, gamma = checked_seed(seed), checked_gamma(gamma)
+    seed, gamma = checked_seed(seed), Return.of(gamma).gamma
     with isolated(seed):
         named = _named(policy)
         if len(named) != 1:
             raise InputError(f"to_iv takes one policy, and got {len(named)}; call it once for each")
-        return bellman_problem(Log.of(load(data), named, gamma), named[0], seed)
+        return bellman_problem(Log.of(load(data), named, Return(gamma)), named[0], seed)
 
 
 def _named(policies: Any) -> list[Policy]:

@@ -10,9 +10,9 @@ from ivope.errors import InputError
 from ivope.io.logs import load
 from ivope.io.policies import load_policy
 from ivope.numerics.devices import checked_seed, device_named
-from ivope.ope.data.log import checked_gamma
 from ivope.ope.evaluators.names import methods_named
 from ivope.ope.result import Result
+from ivope.ope.returns import Return
 
 
 class EvaluateOnLog(BaseCallback):
@@ -47,7 +47,7 @@ class EvaluateOnLog(BaseCallback):
             raise InputError(f"every is {every!r}; give a whole number of timesteps, at least 1")
         methods_named(estimator)
         device_named(device)
-        self.gamma = None if gamma is None else checked_gamma(gamma)
+        self.gamma = None if gamma is None else Return.of(gamma).gamma
         self.every, self.stochastic, self.prefix = int(every), stochastic, prefix
         self._options: dict[str, Any] = {"estimator": estimator, "seed": checked_seed(seed), "device": device}
         self.data = load(data)

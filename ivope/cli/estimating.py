@@ -28,15 +28,15 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
     if args.out:
         check_writable(args.out)
     from ivope.numerics.devices import checked_seed, device_named
-    from ivope.ope.data.log import checked_gamma
     from ivope.ope.evaluators.names import methods_named
+    from ivope.ope.returns import Return
 
     estimator = args.estimator or default
     methods_named(estimator)
     device_named(args.device)
     return {
         "estimator": estimator,
-        "gamma": checked_gamma(args.gamma),
+        "gamma": Return.of(args.gamma).gamma,
         "seed": checked_seed(args.seed),
         "device": args.device,
     }

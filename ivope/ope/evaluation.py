@@ -18,6 +18,7 @@ from ivope.ope.data.transitions import Transitions
 from ivope.ope.evaluators.names import Method
 from ivope.ope.q_function import QFunction
 from ivope.ope.result import Difference, Estimate, Result
+from ivope.ope.returns import Return
 from ivope.ope.running import Outcomes, outcomes_of
 from ivope.ope.study import Finding
 from ivope.ope.trust import flags as diagnostics
@@ -33,7 +34,7 @@ def run(
     device: torch.device,
     executor: Executor | None = None,
 ) -> Result:
-    log = Log.of(data, policies, gamma)
+    log = Log.of(data, policies, Return(gamma))
     outcomes = outcomes_of(log, policies, methods, seed, device, executor)
     return _gathered(log, log_return(data, gamma), policies, methods, outcomes, seed, device)
 
@@ -47,7 +48,7 @@ def run_each(
     device: torch.device,
 ) -> dict[str, Result]:
     """The result that each estimator would give alone, for the cost of running them together."""
-    log = Log.of(data, policies, gamma)
+    log = Log.of(data, policies, Return(gamma))
     outcomes, own = outcomes_of(log, policies, methods, seed, device), log_return(data, gamma)
     return {name: _gathered(log, own, policies, {name: methods[name]}, outcomes, seed, device) for name in methods}
 

@@ -20,6 +20,7 @@ from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy
 from ivope.ope.data.transitions import Transitions
 from ivope.ope.evaluators.names import Method, find
+from ivope.ope.returns import Return
 from ivope.ope.study import Finding, Study
 from ivope.ope.trust import flags as diagnostics
 
@@ -141,4 +142,4 @@ def _rebuilt(data: Transitions, gamma: float, n_actions: int | None) -> Log:
     """The caller's log. It counted the actions from all the policies, and a worker sees only some."""
     counted = copy.copy(data)
     counted.n_actions, counted.n_actions_declared = n_actions, True
-    return dataclasses.replace(Log.of(counted, [], gamma), data=data)
+    return dataclasses.replace(Log.of(counted, [], Return(gamma)), data=data)

@@ -1,9 +1,9 @@
 """A log made ready for estimation: flat arrays, and everything that does not depend on the policy."""
 
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from ivope.iv import Points, Remembers, Term
 from ivope.ope.data.observations import Layout, parts, take
 from ivope.ope.data.policies import Policy
 from ivope.ope.data.resets import reset_rows
+from ivope.ope.data.runs import chained
 from ivope.ope.data.transitions import Transitions
+from ivope.ope.returns import Return
 
 # Limits on rows x columns, which keep each working array within 4 GB.
 MAX_NUMBERS = 10**9
@@ -28,7 +30,7 @@ class Log(Remembers):
     """
 
     data: Transitions
-    gamma: float
+    returns: Return
     layout: Layout
     n_actions: int | None
     obs: np.ndarray
@@ -41,9 +43,13 @@ class Log(Remembers):
     start_obs: np.ndarray
     start_episode: np.ndarray | None
     dropped: int
+    outcomes: dict[str, np.ndarray]
+    propensity: np.ndarray | None
+    segments: list[Any]
+    start_segment: np.ndarray | None
 
     @classmethod
-    def of(cls, data: Transitions, policies: Sequence[Policy], gamma: float) -> "Log":
+    def of(cls, data: Transitions, policies: Sequence[Policy], returns: Return) -> "Log":
         for policy in policies:
             policy.check(data)
         layout, n_actions = Layout.of(data.obs), _count_actions(data, policies)
@@ -55,9 +61,12 @@ class Log(Remembers):
         terminated = data.terminated[rows]
         next_obs[terminated] = obs[terminated]
         weight = np.ones(len(obs)) if data.weight is None else data.weight[rows] / np.float64(data.weight[rows].max())
+        segments, start_segment = np.zeros(0), None
+        if data.segment is not None:
+            segments, start_segment = np.unique(data.segment[data.start_rows], return_inverse=True)
         return cls(
             data=data,
-            gamma=float(gamma),
+            returns=returns.on(terminated, int(data.runs.lengths.max())),
             layout=layout,
             n_actions=n_actions,
             obs=obs,
@@ -70,23 +79,41 @@ class Log(Remembers):
             start_obs=layout.flatten(data.start_obs),
             start_episode=None if data.start_rows is None else data.episode_index[data.start_rows],
             dropped=int(resets.sum()),
+            outcomes={name: values[rows].astype(np.float64) for name, values in data.outcomes.items()},
+            propensity=None if data.propensity is None else data.propensity[rows].astype(np.float64),
+            segments=segments.tolist(),
+            start_segment=start_segment,
         )
 
     def __len__(self) -> int:
         return len(self.reward)
 
+    @property
+    def gamma(self) -> float:
+        return self.returns.gamma
+
+    @cached_property
+    def signals(self) -> np.ndarray:
+        """What is summed, `[n, 1 + outcomes]`: the reward, then each outcome."""
+        return np.column_stack([self.reward, *self.outcomes.values()])
+
+    @cached_property
+    def successor(self) -> np.ndarray:
+        """The row that goes on from each row, or -1 where none is known to."""
+        order = np.argsort(self.episode, kind="stable")
+        before, after = order[:-1], order[1:]
+        linked = (self.episode[before] == self.episode[after]) & ~self.terminated[before]
+        successor = np.full(len(self), -1)
+        successor[before] = np.where(linked & chained(self.obs, self.next_obs, order)[1:], after, -1)
+        return successor
+
     @cached_property
     def bounds(self) -> tuple[float, float]:
-        """The values that the logged rewards allow."""
-        low, high = min(0.0, float(self.reward.min())), max(0.0, float(self.reward.max()))
-        return low / (1 - self.gamma), high / (1 - self.gamma)
+        return self.returns.bounds(self.reward)
 
     @cached_property
     def likely_bounds(self) -> tuple[float, float]:
-        """Narrower bounds, if a reward that the log shows only at an end cannot be repeated."""
-        ends, steps = self.reward[self.terminated], self.reward[~self.terminated] / (1 - self.gamma)
-        reachable = np.r_[0.0, ends, steps]
-        return float(reachable.min()), float(reachable.max())
+        return self.returns.likely_bounds(self.reward, self.terminated)
 
     @property
     def span(self) -> float:
@@ -127,12 +154,6 @@ class Log(Remembers):
         if self.n_actions is None:
             return policy.actions(self.layout.restore(obs), self.action.shape[1], rng)
         return policy.probabilities(self.layout.restore(obs), self.n_actions, rng)
-
-
-def checked_gamma(gamma: object) -> float:
-    if not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) < 1:
-        raise InputError(f"gamma is {gamma!r}; give a discount of at least 0 and below 1, such as 0.99")
-    return float(gamma)
 
 
 def _count_actions(data: Transitions, policies: Sequence[Policy]) -> int | None:

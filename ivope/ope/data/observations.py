@@ -73,6 +73,16 @@ class Layout:
         """The length of a flat observation."""
         return sum(math.prod(shape) for shape in self.shapes)
 
+    @property
+    def levels(self) -> np.ndarray:
+        """For each flat column, how many category codes it holds. 0 is a number."""
+        return np.zeros(self.size, int)
+
+    @property
+    def features(self) -> np.ndarray:
+        """Which flat columns describe the state. The others only carry what a policy reads."""
+        return np.ones(self.size, bool)
+
     def flatten(self, obs: Observations) -> np.ndarray:
         """A new array [n, size]: float32 if that holds every value of the dtypes, else float64."""
         columns = [

@@ -43,6 +43,7 @@ class Policy:
         if not callable(act):
             raise InputError(f"policy {name!r} is a {type(act).__name__}; give a callable on a batch of observations")
         self.name = name
+        self.logged_only = False  # whether it can be asked only about observations that the log holds
         self.act = act
         self._declared = act if isinstance(act, Declared) else Declared()
         self.gamma = self._declared.gamma

@@ -53,6 +53,9 @@ class Transitions:
         *,
         discrete: bool | None = None,
         notes: Iterable[str] = (),
+        outcomes: Mapping[str, Any] | None = None,
+        segment: Any = None,
+        propensity: Any = None,
     ) -> None:
         before, after = fields.observations("obs", obs), fields.observations("next_obs", next_obs)
         action = fields.numbers("action", action)
@@ -72,6 +75,11 @@ class Transitions:
         self.discrete = self.n_actions is not None
         self.n_actions_declared = n_actions is not None
         self.notes = tuple(notes)
+        self.outcomes = {name: fields.floats(fields.column(name, values)) for name, values in (outcomes or {}).items()}
+        self.segment = None if segment is None else fields.labels("segment", segment)
+        self.propensity = None if propensity is None else fields.floats(fields.column("propensity", propensity))
+        self.action_labels: list[Any] | None = None
+        self.time_limit: int | None = None
 
     def __len__(self) -> int:
         return len(self.reward)
