@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MAX_BYTES = 2**28
+ROWS = ("estimates", "outcomes", "segments")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Estimate:
     why: str | None = None
     diagnostics: dict[str, Any] = field(default_factory=dict)
     curve: list[float] = field(default_factory=list)
+    outcome: str | None = None
+    segment: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return {key: value for key, value in fields.items() if value is not None or key not in ("outcome", "segment")}
 
     @property
     def rank_key(self) -> tuple[int, float, float]:
@@ -51,13 +58,18 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Difference:
-    """A policy's value less that of `other`, or less the log's own return if `other` is None."""
+    """A policy's value less that of `other`, or less the log's own return if `other` is None.
+
+    `standard_error` is the part of the interval that scales with the confidence level: `low` is `value`, less 1.96
+    standard errors, less a fixed allowance for what the log does not show.
+    """
 
     policy: str
     other: str | None
     value: float
     low: float | None
     high: float | None
+    standard_error: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +87,9 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)
     selected: bool = False
     q_functions: Mapping[tuple[str, str], Callable[..., Any]] = field(default_factory=dict, compare=False)
+    horizon: int | None = None
+    outcomes: list[Estimate] = field(default_factory=list)
+    segments: list[Estimate] = field(default_factory=list)
 
     @property
     def leading(self) -> list[Estimate]:
@@ -119,7 +134,7 @@ class Result:
                 return known
             if (known.other, known.policy) == (policy, other):
                 low, high = (None if end is None else -end for end in (known.high, known.low))
-                return Difference(policy, other, -known.value, low, high)
+                return Difference(policy, other, -known.value, low, high, known.standard_error)
         return None
 
     def q(self, policy: str | None = None, estimator: str | None = None) -> Callable[..., Any]:
@@ -135,7 +150,8 @@ class Result:
         document = {
             "format": FORMAT,
             "gamma": self.gamma,
-            "estimates": [dataclasses.asdict(row) for row in self.estimates],
+            "horizon": self.horizon,
+            **{key: [row.to_dict() for row in getattr(self, key)] for key in ROWS},
             "ranking": self.ranking,
             "differences": [dataclasses.asdict(row) for row in self.differences],
             "logs": self.logs,
@@ -166,9 +182,11 @@ class Result:
         result = cls(
             gamma=float(document["gamma"]),
             estimates=[_from_fields(Estimate, row) for row in document["estimates"]],
+            outcomes=[_from_fields(Estimate, row) for row in document.get("outcomes", [])],
+            segments=[_from_fields(Estimate, row) for row in document.get("segments", [])],
             differences=[_from_fields(Difference, row) for row in document.get("differences", [])],
             selected="winner" in document,
-            **{key: document[key] for key in ("logs", "notes", "settings") if key in document},
+            **{key: document[key] for key in ("horizon", "logs", "notes", "settings") if key in document},
         )
         if not result.estimates:
             raise InputError("it holds no estimates")
