@@ -24,9 +24,9 @@ from .ope.evaluators.auto import Auto as Auto
 from .ope.evaluators.fqe import FQE as FQE
 from .ope.evaluators.model import Model as Model
 from .ope.result import Result as Result
-from .regression.deep_pairwise import DeepPairwise as DeepPairwise
-from .regression.fitting import RegressionWarning as RegressionWarning
-from .regression.fitting import regress as regress
+from .regression.nonlinear.deep_pairwise import DeepPairwise as DeepPairwise
+from .regression.regress import RegressionWarning as RegressionWarning
+from .regression.regress import regress as regress
 from .regression.regressor import IVRegressor as IVRegressor
 from .regression.result import Regression as Regression
 

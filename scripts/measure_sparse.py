@@ -23,9 +23,9 @@ import torch
 import ivope
 from ivope.bench.sparse_designs import DESIGNS
 from ivope.iv.sparse.pair_loss import PairLoss, Shards
-from ivope.regression import iterative
-from ivope.regression.inputs import Clusters, Inputs, Layout
-from ivope.regression.totals import Totals
+from ivope.regression.data.inputs import Clusters, Inputs, Layout
+from ivope.regression.linear import iterative
+from ivope.regression.linear.totals import Totals
 
 SOLVERS = {"pairwise": ivope.Pairwise(), "rowwise": ivope.Rowwise(), "lbfgs": ivope.LBFGS()}
 PAPERS = {f"one pair a step, {name}": ivope.Pairwise(sampler=name) for name in ("instrument", "uniform")}

@@ -67,7 +67,7 @@ def test_sparse_solvers_give_the_cpus_answer(gpu, solver):
 @pytest.mark.parametrize("kind", [ivope.DFIV, ivope.KIV, ivope.DeepGMM, ivope.DeepIV, ivope.DeepPairwise])
 @pytest.mark.parametrize("start", [0.5, 0])
 def test_nonlinear_regression(gpu, monkeypatch, tmp_path, kind, start):
-    monkeypatch.setattr("ivope.regression.nonlinear.DENSITY_STEPS", 12)
+    monkeypatch.setattr("ivope.regression.nonlinear.problem.DENSITY_STEPS", 12)
     sample, module = low_dimensional(300, 0, "sin"), None if start else torch.nn.Linear(1, 1)
     method = brief(kind, warm_share=start, treatment_network=module, network=module)
     fit = ivope.regress(**sample.train, estimator=method, device="cuda:0")
@@ -88,7 +88,7 @@ def test_running_out_of_device_memory_is_explained(monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.setattr("ivope.iv.estimator.Estimator.fit_all", exhausted)
-    monkeypatch.setattr("ivope.regression.iterative.solve", exhausted)
+    monkeypatch.setattr("ivope.regression.linear.iterative.solve", exhausted)
     (row,) = ivope.evaluate(Chain(0.1).log(300), Chain(0).policy(0.9), estimator="kiv").estimates
     assert row.status == "failed" and "device cpu" in row.flags[0]
     for name in ("kiv", "lbfgs"):

@@ -51,7 +51,7 @@ class CausalCell(Cell):
         return fingerprint(super().key(device), known and (known.st_size, known.st_mtime_ns))
 
     def measure(self, device: str) -> list[Row]:
-        from ivope.regression.fitting import METHODS, RegressionWarning, regress
+        from ivope.regression.regress import METHODS, RegressionWarning, regress
 
         sample = (partial(sprites, file=self.images) if self.images else DESIGNS[self.design])(self.rows, self.seed)
         method = "auto" if self.estimator == Choice("auto") else self.estimator.method(METHODS)

@@ -112,7 +112,7 @@ def _choice(asked: Any) -> Choice:
     if settings or name not in ("auto", *FIVE, *OTHERS):
         # This refuses what is wrong, but loads torch.
         from ivope.ope.evaluators.names import METHODS
-        from ivope.regression import fitting
+        from ivope.regression import regress as fitting
 
         choice.method(METHODS | fitting.METHODS)
     return choice

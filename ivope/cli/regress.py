@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and Path(args.plot).suffix not in (".png", ".svg", ".pdf"):
         raise InputError("--plot takes a .png, .svg or .pdf file")
     from ivope.io.regression_files import regress_files
-    from ivope.regression.fitting import RegressionWarning
+    from ivope.regression.regress import RegressionWarning
 
     columns = {key: [name for word in getattr(args, key) for name in word.split(",") if name] for key in _COLUMNS}
     settings: dict[str, Any] = columns | {name: getattr(args, name) for name in _SETTINGS}

@@ -16,8 +16,8 @@ from ivope.io.logs.limits import Budget
 from ivope.io.logs.options import Options, spelled
 from ivope.io.regression_tables import TableReader
 from ivope.io.shards import read_shard
-from ivope.regression.fitting import Request, warned
-from ivope.regression.inputs import Piece
+from ivope.regression.data.inputs import Piece
+from ivope.regression.regress import Request, warned
 from ivope.regression.result import Regression
 from ivope.regression.streaming import fit_pieces
 

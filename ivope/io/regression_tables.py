@@ -16,7 +16,7 @@ from ivope.io.logs.names import listed, plain
 from ivope.io.logs.options import Options, spelled
 from ivope.io.logs.tables import is_text, parquet_bytes
 from ivope.io.logs.text import read_cells
-from ivope.regression.categories import is_list, is_number, mostly_numbers
+from ivope.regression.data.categories import is_list, is_number, mostly_numbers
 
 BATCH_CELLS = 2**23
 FLAGS = ["true", "false", "yes", "no"]

@@ -11,8 +11,8 @@ from ivope.errors import InputError
 from ivope.files import PathLike, atomic_path
 from ivope.io.logs.limits import Budget
 from ivope.io.logs.npz import array_bytes, read_array
-from ivope.regression.encoding import as_csr, numbers
-from ivope.regression.inputs import Clusters, Inputs, Layout
+from ivope.regression.data.encoding import as_csr, numbers
+from ivope.regression.data.inputs import Clusters, Inputs, Layout
 
 FORMAT = 1
 MATRICES, COLUMNS = ("x", "z", "covariates"), ("y", "weight", "cluster")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ivope.regression.totals import Totals
+from ivope.regression.linear.totals import Totals
 
 WEAK_F = 10.0
 AVERAGED_ROWS = 300

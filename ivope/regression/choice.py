@@ -24,12 +24,12 @@ from ivope.iv import (
     violation,
 )
 from ivope.numerics.chunks import floats, in_chunks
-from ivope.regression import linear
 from ivope.regression.answer import Answer
-from ivope.regression.inputs import Inputs
-from ivope.regression.nonlinear import MAX_NUMBERS, Prepared, checked
-from ivope.regression.points import FEW_COLUMNS
-from ivope.regression.totals import Totals
+from ivope.regression.data.inputs import Inputs
+from ivope.regression.linear import solvers as linear
+from ivope.regression.linear.totals import Totals
+from ivope.regression.nonlinear.points import FEW_COLUMNS
+from ivope.regression.nonlinear.problem import MAX_NUMBERS, Prepared, checked
 
 MOST_COLUMNS = 64
 LEAST_ROWS = 200

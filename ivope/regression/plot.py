@@ -10,10 +10,10 @@ from ivope.errors import InputError
 from ivope.files import PathLike, atomic_path
 from ivope.iv import LeastSquares
 from ivope.numerics.isolation import isolated
-from ivope.regression import nonlinear
 from ivope.regression.answer import mean_curve
-from ivope.regression.encoding import dense
-from ivope.regression.inputs import Clusters, Inputs, Layout
+from ivope.regression.data.encoding import dense
+from ivope.regression.data.inputs import Clusters, Inputs, Layout
+from ivope.regression.nonlinear import problem as nonlinear
 
 
 def curves(fit: Any, data: dict[str, Any] | None, column: int, path: PathLike | None) -> Figure:

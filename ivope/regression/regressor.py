@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError, unknown
-from ivope.regression.fitting import regress
+from ivope.regression.regress import regress
 
 
 @dataclasses.dataclass(eq=False)

@@ -10,7 +10,7 @@ import scipy.special
 from ivope.errors import InputError
 from ivope.files import PathLike
 from ivope.regression.answer import Answer, Linear
-from ivope.regression.encoding import Encoding, joined
+from ivope.regression.data.encoding import Encoding, joined
 from ivope.regression.summary import summary_of
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ from ivope.iv import Features, Kernel, Restored, Sum
 from ivope.nn.networks import Encoder, Hidden, Network, Networks
 from ivope.numerics.whitening import Whitener
 from ivope.regression.answer import Answer, Linear
-from ivope.regression.categories import Column
-from ivope.regression.deep_pairwise import OnRows, SparseNetwork
-from ivope.regression.encoding import Encoding
-from ivope.regression.points import OnDense
+from ivope.regression.data.categories import Column
+from ivope.regression.data.encoding import Encoding
+from ivope.regression.nonlinear.deep_pairwise import OnRows, SparseNetwork
+from ivope.regression.nonlinear.points import OnDense
 
 FORMAT = 1
 KINDS: dict[str, Any] = {

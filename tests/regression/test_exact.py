@@ -53,7 +53,7 @@ def test_many_columns_give_the_closed_form_and_a_close_f(monkeypatch):
     fit = ivope.regress(**data)
     x, z = (scipy.sparse.hstack([data[name], np.ones((60_000, 1))], "csr").astype(float) for name in "xz")
     np.testing.assert_allclose(np.r_[fit.coef, fit.intercept], np.linalg.solve((z.T @ x).toarray(), z.T @ data["y"]))
-    monkeypatch.setattr("ivope.regression.exact.SAMPLED_ENTRIES", 10**9)
+    monkeypatch.setattr("ivope.regression.linear.exact.SAMPLED_ENTRIES", 10**9)
     whole = ivope.regress(**data)
     np.testing.assert_allclose(fit.std_errors, whole.std_errors, rtol=1e-7)
     assert 0 < abs(fit.diagnostics["first_stage_f"] / whole.diagnostics["first_stage_f"] - 1) < 0.2

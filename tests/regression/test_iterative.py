@@ -13,8 +13,8 @@ from ivope.bench.sparse_designs import SparseDesign
 from ivope.iv.sparse.csr import DeviceSparse, Sparse
 from ivope.iv.sparse.pair_loss import PairLoss, Shards
 from ivope.iv.sparse.pair_sampler import SAMPLERS
-from ivope.regression.inputs import Clusters, Inputs, Layout
-from ivope.regression.totals import Totals
+from ivope.regression.data.inputs import Clusters, Inputs, Layout
+from ivope.regression.linear.totals import Totals
 
 SOLVERS = ["pairwise", "rowwise", "lbfgs"]
 CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ from ivope.iv import nystrom, orthonormal
 from ivope.numerics.chunks import chunks, in_chunks
 from ivope.numerics.sampling import generator_for, spread_rows
 from ivope.numerics.whitening import MAX_DIMENSIONS, Whitener
-from ivope.regression.encoding import dense
+from ivope.regression.data.encoding import dense
 
 # Up to this many columns keep their own axes, so that a kernel can have a length for each.
 FEW_COLUMNS = 16

@@ -10,10 +10,10 @@ import torch
 from ivope import progress
 from ivope.errors import InputError
 from ivope.iv import LBFGS, Iterative, Pairwise, Rows, Shards, TwoSLS
-from ivope.regression import iterative
 from ivope.regression.answer import Answer
-from ivope.regression.exact import MAX_COLUMNS, TwoStage
-from ivope.regression.totals import Totals
+from ivope.regression.linear import iterative
+from ivope.regression.linear.exact import MAX_COLUMNS, TwoStage
+from ivope.regression.linear.totals import Totals
 
 LinearMethod = TwoSLS | Iterative
 

@@ -16,14 +16,16 @@ from ivope.iv import AGMM, DFIV, KIV, LBFGS, DeepGMM, DeepIV, LeastSquares, Pair
 from ivope.numerics.devices import OUT_OF_MEMORY, checked_seed, device_named
 from ivope.numerics.isolation import MOST_THREADS, isolated
 from ivope.numerics.sampling import spread_rows
-from ivope.regression import choice, linear, nonlinear
+from ivope.regression import choice
 from ivope.regression.answer import Answer, mean_curve
-from ivope.regression.deep_pairwise import DeepPairwise
-from ivope.regression.encoding import dense
-from ivope.regression.inputs import Clusters, Inputs, Layout, Piece
-from ivope.regression.linear import LinearMethod
+from ivope.regression.data.encoding import dense
+from ivope.regression.data.inputs import Clusters, Inputs, Layout, Piece
+from ivope.regression.linear import solvers as linear
+from ivope.regression.linear.solvers import LinearMethod
+from ivope.regression.linear.totals import Totals
+from ivope.regression.nonlinear import problem as nonlinear
+from ivope.regression.nonlinear.deep_pairwise import DeepPairwise
 from ivope.regression.result import Regression
-from ivope.regression.totals import Totals
 
 METHODS: dict[str, Any] = {
     kind.name: kind

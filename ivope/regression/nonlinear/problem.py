@@ -15,11 +15,11 @@ from ivope.numerics.chunks import floats, in_chunks
 from ivope.numerics.hashing import fingerprints
 from ivope.numerics.sampling import generator_for, spread_rows
 from ivope.regression.answer import Answer, weakness
-from ivope.regression.encoding import dense
-from ivope.regression.exact import TwoStage
-from ivope.regression.inputs import Clusters, Inputs, Layout
-from ivope.regression.points import FEW_COLUMNS, OnDense, reducer, standardiser
-from ivope.regression.totals import Totals
+from ivope.regression.data.encoding import dense
+from ivope.regression.data.inputs import Clusters, Inputs, Layout
+from ivope.regression.linear.exact import TwoStage
+from ivope.regression.linear.totals import Totals
+from ivope.regression.nonlinear.points import FEW_COLUMNS, OnDense, reducer, standardiser
 
 LEAST_ROWS = 30
 # A curve asks more of the instruments than a slope does.

@@ -12,7 +12,7 @@ from ivope.errors import InputError
 from ivope.iv import Sparse
 
 if TYPE_CHECKING:
-    from ivope.regression.categories import Column
+    from ivope.regression.data.categories import Column
 
 Matrix = Any  # a NumPy array or a SciPy CSR array, with two axes
 
@@ -36,7 +36,7 @@ class Encoding:
     def of(cls, argument: str, first: Any, others: Iterable[Any], intercept: bool) -> "Encoding":
         """From the first of the argument's pieces. The others are read only for their categories."""
         if _is_table(first):
-            from ivope.regression import categories
+            from ivope.regression.data import categories
 
             table = categories.as_table(argument, first)
             columns = categories.columns_of(argument, table, others, intercept)
@@ -68,7 +68,7 @@ class Encoding:
     def __call__(self, value: Any, first_row: int = 0) -> Matrix:
         """`[n, width]`, checked."""
         if _is_table(value):
-            from ivope.regression import categories
+            from ivope.regression.data import categories
 
             table = categories.as_table(self.argument, value)
             columns = self.columns or list(map(categories.Column, table.column_names))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ivope.errors import InputError
 from ivope.iv import Rows, Shards, Standard
-from ivope.regression.inputs import Layout
+from ivope.regression.data.inputs import Layout
 
 
 @dataclass(frozen=True, eq=False)

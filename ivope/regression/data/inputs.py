@@ -10,7 +10,7 @@ import torch
 
 from ivope.errors import InputError
 from ivope.iv import Rows, Sparse
-from ivope.regression.encoding import Encoding, Matrix, dense, joined
+from ivope.regression.data.encoding import Encoding, Matrix, dense, joined
 
 # Some of the rows: x, z, y, covariates, weight and cluster by name, as the caller gave them.
 Piece = Mapping[str, Any]

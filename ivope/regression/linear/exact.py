@@ -18,7 +18,7 @@ from ivope.errors import InputError
 from ivope.iv import Rows, Shards, Standard
 from ivope.numerics.sampling import spread_rows
 from ivope.regression.answer import Answer, Linear, counting_faults, weakness
-from ivope.regression.totals import Totals
+from ivope.regression.linear.totals import Totals
 
 MAX_COLUMNS = 8000
 # A standardised column with less variance than this left, given others, is redundant.

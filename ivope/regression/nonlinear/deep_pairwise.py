@@ -19,9 +19,9 @@ from ivope.nn.optimizers import schedule
 from ivope.numerics.chunks import chunks, floats
 from ivope.numerics.sampling import row_sampler
 from ivope.regression.answer import Answer
-from ivope.regression.encoding import as_csr
-from ivope.regression.inputs import Inputs
-from ivope.regression.totals import Totals
+from ivope.regression.data.encoding import as_csr
+from ivope.regression.data.inputs import Inputs
+from ivope.regression.linear.totals import Totals
 
 CHECKS = 5
 CENTRING_ROWS = 256

@@ -13,8 +13,8 @@ from ivope import progress
 from ivope.errors import InputError
 from ivope.iv import Epoch, Iterative, PairLoss, Rows, Rowwise, Shards, Sketch, Sparse, dot, sketch_rows
 from ivope.regression.answer import Answer, Linear, counting_faults
-from ivope.regression.encoding import joined
-from ivope.regression.totals import Totals
+from ivope.regression.data.encoding import joined
+from ivope.regression.linear.totals import Totals
 
 EPOCHS = 1000
 SINGLE_PAIR_EPOCHS = 30

@@ -1,0 +1,1 @@
+"""The arguments of a regression, checked and encoded as matrices."""

@@ -1,0 +1,1 @@
+"""Linear models: exact and iterative solves, their standard errors and their tests."""

@@ -1,0 +1,1 @@
+"""Curves: kernel and network estimators on a regression's columns."""
