@@ -36,7 +36,7 @@ def run(
 ) -> Result:
     log = Log.of(data, policies, Return(gamma))
     outcomes = outcomes_of(log, policies, methods, seed, device, executor)
-    return _gathered(log, log_return(data, gamma), policies, methods, outcomes, seed, device)
+    return _gathered(log, log_return(data, log.returns), policies, methods, outcomes, seed, device)
 
 
 def run_each(
@@ -49,7 +49,7 @@ def run_each(
 ) -> dict[str, Result]:
     """The result that each estimator would give alone, for the cost of running them together."""
     log = Log.of(data, policies, Return(gamma))
-    outcomes, own = outcomes_of(log, policies, methods, seed, device), log_return(data, gamma)
+    outcomes, own = outcomes_of(log, policies, methods, seed, device), log_return(data, log.returns)
     return {name: _gathered(log, own, policies, {name: methods[name]}, outcomes, seed, device) for name in methods}
 
 

@@ -109,6 +109,6 @@ def test_a_saved_log_reloads_identically(changes, tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    np.savez(tmp_path / "log.npz", ivope='{"format": 2}')
+    np.savez(tmp_path / "log.npz", ivope='{"format": 3}')
     with pytest.raises(InputError, match="upgrade ivope"):
         load(tmp_path / "log.npz")

@@ -24,6 +24,9 @@ CHECKS: dict[str, Any] = {
     "cut": fields.flags,
     "episode": fields.labels,
     "weight": lambda name, value: fields.weights(value),
+    "outcomes": lambda name, value: fields.outcomes(value),
+    "segment": fields.labels,
+    "propensity": fields.column,
 }
 
 
@@ -41,6 +44,9 @@ class Steps:
     cut: Any = None  # the record stops here, whether or not the episode did
     episode: Any = None
     weight: Any = None
+    outcomes: Any = None  # a dict of columns by name
+    segment: Any = None
+    propensity: Any = None
     initial_obs: Any = None
     mid_episode: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # rows that begin a record only
     discrete: bool | None = None
@@ -118,6 +124,9 @@ def finish(steps: Steps, options: Options) -> Transitions:
         steps.weight,
         discrete=steps.discrete,
         notes=steps.notes,
+        outcomes=steps.outcomes,
+        segment=steps.segment,
+        propensity=steps.propensity,
     )
 
 

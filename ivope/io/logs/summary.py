@@ -8,11 +8,12 @@ from ivope.ope.data.log_return import log_return
 from ivope.ope.data.observations import Layout, count
 from ivope.ope.data.resets import reset_rows
 from ivope.ope.data.transitions import Transitions
+from ivope.ope.returns import Return
 
 
 def summarise(data: Transitions, gamma: float) -> dict[str, Any]:
     """The document that `ivope inspect --json` prints."""
-    own_value = log_return(data, gamma)
+    own_value = log_return(data, Return.of(gamma))
     runs = data.runs
     last = runs.rows(runs.starts + runs.lengths - 1)
     terminated = int(data.terminated.sum())

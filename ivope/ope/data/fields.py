@@ -83,6 +83,23 @@ def weights(value: Any) -> np.ndarray:
     return array
 
 
+def propensities(value: Any, discrete: bool) -> np.ndarray:
+    """The logging policy's chance of each row's action, or its density for continuous actions."""
+    array, most = floats(column("propensity", value)), 1 + 1e-6 if discrete else np.inf
+    if (row := first_bad_row(array, lambda part: (part <= 0) | (part > most))) is not None:
+        rule = "chance of the logged action, above 0 and at most 1" if discrete else "density of the action, above 0"
+        hint = "; if these are log-probabilities, apply exp" if array.max() <= 0 else ""
+        raise InputError(f"propensity must be the logging policy's {rule}, but row {row} holds {array[row]}{hint}")
+    return array
+
+
+def outcomes(value: Any) -> dict[str, np.ndarray]:
+    """Named columns of numbers."""
+    if not (isinstance(value, Mapping) and all(isinstance(name, str) and name for name in value)):
+        raise InputError("outcomes must be a dict from each outcome's name to its values, such as {'crash': crashed}")
+    return {name: floats(column(f"outcomes[{name!r}]", values)) for name, values in value.items()}
+
+
 def labels(name: str, value: Any) -> np.ndarray:
     """One id a row, as numbers or text."""
     array = np.asarray(value)

@@ -1,7 +1,8 @@
 """A log made ready for estimation: flat arrays, and everything that does not depend on the policy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from ivope.errors import InputError
 from ivope.iv import Points, Remembers, Term
 from ivope.ope.data.observations import Layout, parts, take
-from ivope.ope.data.policies import Policy
+from ivope.ope.data.policies import Policy, PolicyFailed
 from ivope.ope.data.resets import reset_rows
 from ivope.ope.data.runs import chained
 from ivope.ope.data.transitions import Transitions
@@ -62,8 +63,8 @@ class Log(Remembers):
         next_obs[terminated] = obs[terminated]
         weight = np.ones(len(obs)) if data.weight is None else data.weight[rows] / np.float64(data.weight[rows].max())
         segments, start_segment = np.zeros(0), None
-        if data.segment is not None:
-            segments, start_segment = np.unique(data.segment[data.start_rows], return_inverse=True)
+        if data.start_segments is not None:
+            segments, start_segment = np.unique(data.start_segments, return_inverse=True)
         return cls(
             data=data,
             returns=returns.on(terminated, int(data.runs.lengths.max())),
@@ -87,6 +88,26 @@ class Log(Remembers):
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    def with_reward(self, name: str) -> "Log":
+        """The log with that outcome as its reward, and no outcomes. `data` stays as it is."""
+        return self._with(reward=self.outcomes[name], outcomes={})
+
+    def of_segment(self, index: int) -> "Log":
+        """The same rows, with only the start states of `segments[index]`."""
+        starts = np.flatnonzero(self.start_segment == index)
+        return self._with(
+            start_obs=self.start_obs[starts],
+            start_episode=None if self.start_episode is None else self.start_episode[starts],
+            segments=[self.segments[index]],
+            start_segment=np.zeros(len(starts), int),
+        )
+
+    def _with(self, **changes: Any) -> "Log":
+        """A copy that shares what has been computed from the states and actions."""
+        log = replace(self, **changes)
+        vars(log).update({name: vars(self)[name] for name in ("successor", "pixels", "logged") if name in vars(self)})
+        return log
 
     @property
     def gamma(self) -> float:
@@ -161,8 +182,12 @@ def _count_actions(data: Transitions, policies: Sequence[Policy]) -> int | None:
         return data.n_actions
     # Every row is asked, as a policy may take an unlogged action only rarely.
     batches = [data.start_obs] if data.terminated.all() else [data.start_obs, take(data.next_obs, ~data.terminated)]
-    shown = [policy.actions_shown(obs, np.random.default_rng(0)) for policy in policies for obs in batches]
-    return max(data.n_actions, *shown)
+    shown = [data.n_actions]
+    for policy in policies:
+        with suppress(PolicyFailed):  # reported when the policy is evaluated
+            for obs in batches:
+                shown.append(policy.actions_shown(obs, np.random.default_rng(0)))
+    return max(shown)
 
 
 def _check_size(rows: int, width: int, n_actions: int) -> None:

@@ -54,6 +54,12 @@ def same(left: Observations, right: Observations) -> np.ndarray:
     return equal
 
 
+def row_codes(*batches: Observations) -> np.ndarray:
+    """A number for each row of the batches in turn, the same for equal rows."""
+    flat = np.concatenate([Layout.of(batches[0]).flatten(batch) for batch in batches]) + 0.0  # -0.0 has other bytes
+    return np.unique(np.ascontiguousarray(flat).view(f"V{flat[0].nbytes}").ravel(), return_inverse=True)[1]
+
+
 @dataclass(frozen=True)
 class Layout:
     """The keys, shapes and dtypes of one observation, which map it to a flat vector and back."""

@@ -22,6 +22,10 @@ SUM_TOLERANCE = 5e-3  # admits half precision and probabilities typed to three d
 _SCORES = "apply softmax or argmax, or load the policy with --scores (in Python, load_policy(..., scores=True))"
 
 
+class PolicyFailed(RuntimeError):
+    """A policy that had answered before raised an exception. The other policies' results stand."""
+
+
 class Declared:
     """A callable policy that knows facts about itself, as one loaded from a checkpoint does. None is unknown."""
 
@@ -51,6 +55,7 @@ class Policy:
         # Exploration is mixed in here, because only the log may know how many actions there are.
         self._epsilon, self._inner = (act.epsilon, act.act) if isinstance(act, EpsilonGreedy) else (0.0, act)
         self._takes_rng = takes_rng(self._inner)
+        self._answered = False
 
     def __repr__(self) -> str:
         return f"Policy({self.name!r})"
@@ -121,14 +126,18 @@ class Policy:
 
     def _call(self, obs: Observations, rng: np.random.Generator) -> np.ndarray:
         try:
-            return as_numbers(self._inner(obs, rng=rng) if self._takes_rng else self._inner(obs))
+            output = as_numbers(self._inner(obs, rng=rng) if self._takes_rng else self._inner(obs))
         except InputError as error:
             raise InputError(f"policy {self.name!r}: {error}") from error
         except Exception as error:
+            if self._answered:
+                raise PolicyFailed(f"policy {self.name!r} raised {type(error).__name__}: {error}") from error
             raise self._error(
                 f"failed on a batch of {count(obs)} observations of shape {observation_shape(obs)}: "
                 f"{type(error).__name__}: {error}. It must take a NumPy batch of the log's observations"
             ) from error
+        self._answered = True
+        return output
 
     def _indices(self, output: np.ndarray, n_actions: int, start: int) -> np.ndarray:
         if output.size != len(output):

@@ -10,14 +10,14 @@ import numpy as np
 from ivope.errors import InputError
 from ivope.files import PathLike, atomic_path
 from ivope.ope.data import fields
-from ivope.ope.data.observations import Layout, Observations, apply, parts, take
+from ivope.ope.data.observations import Layout, Observations, apply, count, parts, row_codes, same, take
 from ivope.ope.data.runs import Runs
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "ivope"  # the entry of a saved log that holds its JSON header
 
 _OBSERVED = ("obs", "next_obs", "initial_obs")
-_COLUMNS = ("action", "reward", "terminated", "truncated", "episode", "weight")
+_COLUMNS = ("action", "reward", "terminated", "truncated", "episode", "weight", "segment", "propensity")
 
 
 class Transitions:
@@ -36,6 +36,9 @@ class Transitions:
         weight: weights each row in every loss. Its scale changes nothing.
         discrete: overrides the reading of `action`.
         notes: what the reader of a file assumed.
+        outcomes: more numbers a row, by name, each summed as the reward is.
+        segment: a label a row. An episode belongs to the segment of its first row.
+        propensity: the logging policy's chance, or density, of each row's action.
     """
 
     def __init__(
@@ -64,22 +67,21 @@ class Transitions:
         self.truncated = np.zeros(len(self), bool) if truncated is None else fields.flags("truncated", truncated)
         self.episode = None if episode is None else fields.labels("episode", episode)
         self.weight = None if weight is None else fields.weights(weight)
-        self.action = action
-        check_lengths({"obs": before, "next_obs": after} | {name: getattr(self, name) for name in _COLUMNS})
+        self.outcomes = {} if outcomes is None else fields.outcomes(outcomes)
+        self.segment = None if segment is None else fields.labels("segment", segment)
+        self.action, self.n_actions = fields.actions(action, n_actions, discrete) if len(action) else (action, None)
+        self.discrete = self.n_actions is not None
+        self.propensity = None if propensity is None else fields.propensities(propensity, self.discrete)
+        columns = {name: getattr(self, name) for name in _COLUMNS}
+        check_lengths({"obs": before, "next_obs": after} | columns | {"outcomes": self.outcomes})
 
         fields.check_same_shapes("next_obs", after, before)
         self.obs: Observations = apply(lambda a, b: a.astype(np.result_type(a, b), copy=False), before, after)
         self.next_obs: Observations = apply(lambda a, b: b.astype(a.dtype, copy=False), self.obs, after)
         self.initial_obs = None if initial_obs is None else fields.start_states(initial_obs, self.obs)
-        self.action, self.n_actions = fields.actions(action, n_actions, discrete)
-        self.discrete = self.n_actions is not None
         self.n_actions_declared = n_actions is not None
         self.notes = tuple(notes)
-        self.outcomes = {name: fields.floats(fields.column(name, values)) for name, values in (outcomes or {}).items()}
-        self.segment = None if segment is None else fields.labels("segment", segment)
-        self.propensity = None if propensity is None else fields.floats(fields.column("propensity", propensity))
         self.action_labels: list[Any] | None = None
-        self.time_limit: int | None = None
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -112,6 +114,33 @@ class Transitions:
         """The start states, which a policy's value is averaged over."""
         return take(self.obs, self.start_rows) if self.initial_obs is None else self.initial_obs
 
+    @cached_property
+    def start_segments(self) -> np.ndarray | None:
+        """The segment of each start state. One from `initial_obs` has that of the first row with its observation."""
+        if self.segment is None or self.start_rows is not None:
+            return None if self.segment is None else self.segment[self.start_rows]
+        rows = np.r_[self.runs.rows(self.runs.starts), np.arange(len(self))]
+        codes = row_codes(take(self.obs, rows), self.start_obs)
+        found = np.unique(codes, return_index=True)[1][codes[-count(self.start_obs) :]]
+        if (unseen := found >= len(rows)).any():
+            raise InputError(
+                f"start state {unseen.argmax()} of initial_obs is in no row, so it has no segment; "
+                "leave out either segment or initial_obs"
+            )
+        return self.segment[rows[found]]
+
+    @cached_property
+    def time_limit(self) -> int | None:
+        """The length at which episodes were stopped, if several of the longest were, and none went on in the next."""
+        runs = self.runs
+        longest = int(runs.lengths.max())
+        places = (runs.starts + longest - 1)[runs.lengths == longest]
+        places = places[(self.truncated & ~self.terminated)[runs.rows(places)]]
+        if longest < 2 or len(places) < 2:
+            return None
+        resumed = same(take(self.next_obs, runs.rows(places[:-1])), take(self.obs, runs.rows(places[:-1] + 1)))
+        return None if resumed.all() else longest
+
     @property
     def start_doubt(self) -> str | None:
         """Why the start states may be wrong, or None."""
@@ -130,9 +159,10 @@ class Transitions:
             "discrete": self.discrete,
             "n_actions": self.n_actions if self.n_actions_declared else None,
             "notes": self.notes,
+            "outcomes": list(self.outcomes),
         }
         arrays: dict[str, Any] = {HEADER: np.array(json.dumps(header))}
-        for name in _OBSERVED + _COLUMNS:
+        for name in (*_OBSERVED, *_COLUMNS, "outcomes"):
             value = getattr(self, name)
             if isinstance(value, dict):
                 # Numbered, since a key may hold characters that an archive's names cannot.
@@ -146,12 +176,13 @@ class Transitions:
 def saved_arguments(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `Transitions`, from the entries of a file that `Transitions.save` wrote."""
     header = json.loads(str(arrays[HEADER]))
-    if header["format"] != FORMAT:
+    if header["format"] not in range(1, FORMAT + 1):
         raise InputError(f"it is in log format {header['format']}, and this ivope reads format {FORMAT}; upgrade ivope")
     arguments = {name: arrays[name] for name in _OBSERVED + _COLUMNS if name in arrays}
     for name in _OBSERVED:
         if f"{name}.0" in arrays:
             arguments[name] = {key: arrays[f"{name}.{index}"] for index, key in enumerate(header["keys"])}
+    arguments["outcomes"] = {key: arrays[f"outcomes.{index}"] for index, key in enumerate(header.get("outcomes", ()))}
     return arguments | {name: header[name] for name in ("discrete", "n_actions", "notes")}
 
 
