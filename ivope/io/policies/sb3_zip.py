@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import pickletools
+import pkgutil
 import re
 import zipfile
 from collections.abc import Iterator
@@ -34,7 +35,17 @@ _STOCK_CLASSES = {
         torch.nn.Identity,
     ]
 }
-_NOT_FOR_ACTING = ("optimizer_class", "optimizer_kwargs", "device", "sde_net_arch")
+# Named, not imported, since most checkpoints need none of them.
+_CONTRIB_CLASSES = re.compile(
+    r"""sb3_contrib\.( qrdqn\.policies\.(QRDQN|Cnn|MultiInput)Policy
+                    | tqc\.policies\.(TQC|Cnn|MultiInput)Policy
+                    | crossq\.policies\.CrossQPolicy
+                    | ars\.policies\.ARS(Linear)?Policy
+                    | common\.maskable\.policies\.Maskable(ActorCritic|ActorCriticCnn|MultiInputActorCritic)Policy
+                    | common\.recurrent\.policies\.Recurrent(ActorCritic|ActorCriticCnn|MultiInputActorCritic)Policy)""",
+    re.VERBOSE,
+)
+_NOT_FOR_ACTING = ("optimizer_class", "optimizer_kwargs", "device", "sde_net_arch", "renorm_warmup_steps")
 _WEIGHT_NOT_FOR_ACTING = re.compile(r"((mlp_extractor\.)?value_net|vf_features_extractor|critic|\w+_target)\.")
 
 
@@ -111,7 +122,12 @@ def _network(data: dict[str, Any], weights: dict[str, torch.Tensor], trust: bool
         settings |= {"use_sde": bool(data.get("use_sde")), "ortho_init": False}
         settings, weights = _without_shared_layers(settings, weights)
     observation_space, action_space = (_space(_unpickled(data, key)) for key in ("observation_space", "action_space"))
-    network = kind(observation_space, action_space, lambda _: 0.0, **settings)
+    if any(base.__name__ == "ARSPolicy" for base in kind.__mro__):  # it has no optimiser
+        settings.pop("optimizer_class", None)
+        weights = {re.sub(r"^action_net\.(?=\D)", "action_net.0.", key): w for key, w in weights.items()}  # before 1.7
+        network = kind(observation_space, action_space, **settings)
+    else:
+        network = kind(observation_space, action_space, lambda _: 0.0, **settings)
     needed = {key: weight for key, weight in weights.items() if not _WEIGHT_NOT_FOR_ACTING.match(key)}
     missing, unexpected = network.load_state_dict(needed, strict=False)
     # Before SB3 1.7 the one features extractor was saved under one name only.
@@ -132,6 +148,8 @@ def _class_name(entry: dict[str, str]) -> str:
 
 
 def _stock_class(name: str) -> Any:
+    if _CONTRIB_CLASSES.fullmatch(name):
+        return pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
     if name not in _STOCK_CLASSES:
         raise _CustomCode(name)
     return _STOCK_CLASSES[name]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from scipy.stats import ks_2samp
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -35,8 +36,8 @@ class Spaces(gymnasium.Env):
 
 
 def build(algorithm, observations=VECTOR, actions=CHOICE, policy="MlpPolicy", options=None, **network):
-    small = {} if algorithm in (PPO, A2C) else {"buffer_size": 10}
-    network = {"net_arch": [16, 8]} | network
+    small = {} if algorithm in (PPO, A2C, TRPO, ARS, MaskablePPO, RecurrentPPO) else {"buffer_size": 10}
+    network = ({} if policy == "LinearPolicy" else {"net_arch": [16, 8]}) | network
     model = algorithm(policy, Spaces(observations, actions), seed=0, policy_kwargs=network, **small, **options or {})
     with torch.no_grad():  # a fresh network barely depends on its input
         for weight in model.policy.parameters():
@@ -65,6 +66,11 @@ def rewritten(path, settings=None, weights=None):
     return path.with_name("edited.zip")
 
 
+def with_batch_statistics(model):
+    model.policy.actor.train()(torch.tensor(sample(VECTOR)) * 30)
+    return model
+
+
 MODELS = {
     "dqn": lambda: build(DQN, activation_fn=torch.nn.ELU),
     "dqn on integers": lambda: build(DQN, spaces.Discrete(9)),
@@ -80,6 +86,13 @@ MODELS = {
     "sac gsde": lambda: build(SAC, actions=FORCE, options={"use_sde": True}),
     "td3": lambda: build(TD3, UNSORTED, FORCE, "MultiInputPolicy", share_features_extractor=True),
     "ddpg": lambda: build(DDPG, actions=FORCE),
+    "qr-dqn": lambda: build(QRDQN, n_quantiles=5),
+    "tqc": lambda: build(TQC, UNSORTED, FORCE, "MultiInputPolicy", n_quantiles=5),
+    "tqc gsde": lambda: build(TQC, actions=FORCE, options={"use_sde": True}),
+    "crossq": lambda: with_batch_statistics(build(CrossQ, actions=FORCE, renorm_warmup_steps=1000)),
+    "trpo": lambda: build(TRPO),
+    "ars": lambda: build(ARS, with_bias=False),
+    "ars linear": lambda: build(ARS, actions=FORCE, policy="LinearPolicy"),
 }
 
 
@@ -93,7 +106,7 @@ def test_zips_and_live_models_act_exactly_as_predict(name, tmp_path):
         assert np.array_equal(load_policy(source)(obs), expected)
 
 
-@pytest.mark.parametrize("name", ["ppo continuous", "ppo gsde", "sac", "sac gsde"])
+@pytest.mark.parametrize("name", ["ppo continuous", "ppo gsde", "sac", "sac gsde", "tqc gsde", "crossq"])
 def test_sampled_actions_are_distributed_as_in_predict(name, tmp_path):
     model = MODELS[name]()
     obs = sample(VECTOR, 1).repeat(3000, axis=0) / 10
