@@ -1,8 +1,11 @@
 """Files that are slow to make, and so are made once."""
 
+import ast
 import hashlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from filelock import FileLock
 
@@ -14,6 +17,11 @@ REVISION = 1  # raise when a change to the code alters what a recipe yields
 def fingerprint(*ingredients: object) -> str:
     """A short name that changes with the text of any ingredient."""
     return hashlib.sha256(repr((REVISION, *ingredients)).encode()).hexdigest()[:16]
+
+
+def code_digest(*modules: ModuleType) -> str:
+    """Changes with the modules' code, but not with its layout or comments."""
+    return fingerprint(*(ast.dump(ast.parse(inspect.getsource(module))) for module in modules))
 
 
 def cached(name: str, make: Callable[[Path], object]) -> Path:

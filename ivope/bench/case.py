@@ -1,7 +1,7 @@
 """One benchmark problem."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,7 +12,12 @@ GAMMA = 0.99
 
 @dataclass(frozen=True)
 class Case:
-    """A log, the policies to evaluate on it, and their true values with the standard errors of those."""
+    """A log, the policies to evaluate on it, and their true values with the standard errors of those.
+
+    Attributes:
+        covered: whether the log covers each policy, where the problem's definition says.
+        log_value: the true value of the policy that made the log, where it is known.
+    """
 
     name: str
     data: "Transitions"
@@ -20,3 +25,6 @@ class Case:
     truth: dict[str, float]
     truth_error: dict[str, float]
     gamma: float = GAMMA
+    horizon: int | None = None
+    covered: dict[str, bool] = field(default_factory=dict)
+    log_value: float | None = None

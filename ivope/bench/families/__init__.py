@@ -1,0 +1,86 @@
+"""Families of small problems with random parameters. To add one, write its class and list it here."""
+
+import copy
+import json
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from ivope.bench.cache import cached, code_digest, fingerprint
+from ivope.bench.case import Case
+from ivope.bench.families import (
+    control,
+    family,
+    fitted,
+    inventory,
+    maintenance,
+    marketing,
+    medicine,
+    navigation,
+    pricing,
+    queues,
+)
+from ivope.bench.families.family import Family
+from ivope.bench.tasks.rollouts import record
+from ivope.bench.tasks.values import true_values
+from ivope.errors import unknown
+from ivope.files import atomic_path
+from ivope.ope.data.policies import Policy
+
+__all__ = ["FAMILIES", "PARTS", "Family", "load_family"]
+
+ERROR_SHARE = 0.0075  # of the spread of true values
+
+PARTS: dict[str, list[type[Family]]] = {
+    "tuning": [
+        control.Thermostat,
+        control.Plant,
+        control.Tank,
+        inventory.Shelf,
+        inventory.Bakery,
+        queues.TwoLines,
+        queues.Autoscaling,
+        pricing.Quote,
+        pricing.Seats,
+        marketing.Coupons,
+        marketing.Retention,
+        maintenance.Bearing,
+        maintenance.Press,
+        navigation.Doors,
+        navigation.Ledge,
+        medicine.Dosing,
+    ],
+}
+FAMILIES = {kind.name: kind for kinds in PARTS.values() for kind in kinds}
+
+
+def load_family(name: str, seed: int, rows: int | None = None) -> Case:
+    """The problem that `seed` draws, with its log. True values are from its start distribution, and are cached."""
+    if name not in FAMILIES:
+        raise unknown("family", name, FAMILIES)
+    parameters, logging, valuing = np.random.default_rng([zlib.crc32(name.encode()), seed]).spawn(3)
+    task = FAMILIES[name](parameters)
+    behaviour = Policy("log", task.behaviour)
+    data, _ = record(task, [behaviour], rows or task.rows, logging)
+    if task.logs_propensity:
+        data.propensity = task.behaviour(np.asarray(data.obs), logging)[np.arange(len(data)), data.action]
+    policies = task.policies(data)
+
+    def make(path: Path) -> None:
+        quiet = copy.copy(task)
+        quiet.quiet = True
+        proposals = [Policy(*named) for named in policies.items()]
+        truths = true_values(quiet, proposals, task.returns, valuing, share=ERROR_SHARE, batches=(1, 100))
+        error = ERROR_SHARE * float(np.ptp([truth.value for truth in truths.values()]))
+        truths |= true_values(quiet, [behaviour], task.returns, valuing, error=2 * error, batches=(1, 100))
+        with atomic_path(path) as scratch:
+            scratch.write_text(json.dumps(truths))
+
+    code = code_digest(sys.modules[type(task).__module__], family, fitted)
+    key = fingerprint(code, ERROR_SHARE, zlib.crc32(data.reward))
+    truths = json.loads(cached(f"truth/{name}-{seed}-{key}.json", make).read_text())
+    values, errors = ({policy: truths[policy][at] for policy in policies} for at in range(2))
+    gamma, horizon = task.returns.gamma, task.returns.horizon
+    return Case(name, data, policies, values, errors, gamma, horizon, dict(task.covered), truths["log"][0])

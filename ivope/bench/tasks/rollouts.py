@@ -1,0 +1,93 @@
+"""Episodes of a task, run side by side: their returns, and logs of them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ivope.bench.tasks.task import Task
+from ivope.ope.data.observations import Observations, apply, take
+from ivope.ope.data.policies import Policy
+from ivope.ope.data.transitions import Transitions
+from ivope.ope.returns import Return
+
+FIRST_WAVE = 32  # episodes that show how many more a log needs
+NEGLIGIBLE = 1e-4  # the discount at which a rollout stops
+
+
+class Rows(NamedTuple):
+    """One step of the episodes that are still running."""
+
+    episode: np.ndarray
+    obs: Observations
+    action: np.ndarray
+    reward: np.ndarray
+    next_obs: Observations
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+def play(
+    task: Task, policies: Sequence[Policy], state: np.ndarray, limit: int | None, rng: np.random.Generator
+) -> Iterator[Rows]:
+    """An episode from each state, of at most `limit` steps. Episode i follows policy i, counting round the list."""
+    episode, obs = np.arange(len(state)), task.observe(state)
+    for step in itertools.count(1):
+        action = _actions(task, policies, obs, episode % len(policies), rng)
+        state, reward, terminated = task.step(state, action, rng)
+        next_obs = task.observe(state)
+        yield Rows(episode, obs, action, reward, next_obs, terminated, ~terminated & (step == limit))
+        if step == limit or terminated.all():
+            return
+        obs = next_obs
+        if terminated.any():
+            running = np.flatnonzero(~terminated)
+            episode, state, obs = episode[running], state[running], take(obs, running)
+
+
+def rollout_returns(
+    task: Task, policy: Policy, state: np.ndarray, returns: Return, rng: np.random.Generator
+) -> np.ndarray:
+    """The return of one episode from each state, [n]."""
+    total = np.zeros(len(state))
+    for step, rows in enumerate(play(task, [policy], state, returns.length(NEGLIGIBLE), rng)):
+        total[rows.episode] += returns.gamma**step * rows.reward
+    return total
+
+
+def record(
+    task: Task, behaviours: Sequence[Policy], rows: int, rng: np.random.Generator, wave: int | None = None
+) -> tuple[Transitions, np.ndarray]:
+    """A log in time order under the task's time limit, and the state in which each of its episodes started.
+
+    The behaviours take turns by episode. The log stops with the episode that holds row number `rows`. With `wave`,
+    so many episodes run at a time, and the log is cut at that row.
+    """
+    steps: list[Rows] = []
+    starts: list[np.ndarray] = []
+    recorded = episodes = 0
+    while recorded < rows:
+        count = wave or (int(1.1 * (rows - recorded) * episodes / recorded) + 1 if recorded else FIRST_WAVE)
+        starts.append(task.start(count, rng))
+        for step in play(task, behaviours, starts[-1], task.time_limit, rng):
+            steps.append(step._replace(episode=step.episode + episodes))
+            recorded += len(step.episode)
+        episodes += count
+    log = Rows(*(apply(lambda *pieces: np.concatenate(pieces), *column) for column in zip(*steps, strict=True)))
+    order = np.argsort(log.episode, kind="stable")
+    last = log.episode[order[rows - 1]]
+    kept = order[:rows] if wave else order[log.episode[order] <= last]
+    log.truncated[kept[-1]] = not log.terminated[kept[-1]]
+    columns = {name: take(column, kept) for name, column in log._asdict().items()}
+    data = Transitions(**columns, n_actions=task.n_actions, discrete=task.n_actions is not None)
+    return data, np.concatenate(starts)[: last + 1]
+
+
+def _actions(
+    task: Task, policies: Sequence[Policy], obs: Observations, turn: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    if len(policies) == 1:
+        return task.draw(policies[0], obs, rng)
+    drawn = [task.draw(policy, take(obs, np.flatnonzero(turn == at)), rng) for at, policy in enumerate(policies)]
+    return np.concatenate(drawn)[np.argsort(np.argsort(turn, kind="stable"))]
