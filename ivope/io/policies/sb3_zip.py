@@ -41,8 +41,8 @@ _CONTRIB_CLASSES = re.compile(
                     | tqc\.policies\.(TQC|Cnn|MultiInput)Policy
                     | crossq\.policies\.CrossQPolicy
                     | ars\.policies\.ARS(Linear)?Policy
-                    | common\.maskable\.policies\.Maskable(ActorCritic|ActorCriticCnn|MultiInputActorCritic)Policy
-                    | common\.recurrent\.policies\.Recurrent(ActorCritic|ActorCriticCnn|MultiInputActorCritic)Policy)""",
+                    | common\.maskable\.policies\.Maskable(ActorCritic(Cnn)?|MultiInputActorCritic)Policy
+                    | common\.recurrent\.policies\.Recurrent(ActorCritic(Cnn)?|MultiInputActorCritic)Policy)""",
     re.VERBOSE,
 )
 _NOT_FOR_ACTING = ("optimizer_class", "optimizer_kwargs", "device", "sde_net_arch", "renorm_warmup_steps")
