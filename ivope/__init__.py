@@ -19,7 +19,7 @@ GYMNASIUM_IDS = {"catch": "ivope/Catch-v0", "mountain_car": "ivope/MountainCar-v
 def _register_tasks() -> None:
     register = importlib.import_module("gymnasium").register
     for task, name in GYMNASIUM_IDS.items():
-        register(name, entry_point="ivope.bench.gymnasium_env:GymnasiumEnv", kwargs={"task": task})
+        register(name, entry_point="ivope.bench.tasks.gymnasium_env:GymnasiumEnv", kwargs={"task": task})
 
 
 # Importing Gymnasium here would triple the time of `ivope --help`.

@@ -1,7 +1,7 @@
 from .api import evaluate as evaluate
 from .api import select as select
 from .api import to_iv as to_iv
-from .bench.benchmark import benchmark as benchmark
+from .bench.grid.benchmark import benchmark as benchmark
 from .callback import EvaluateOnLog as EvaluateOnLog
 from .errors import InputError as InputError
 from .io.logs import load as load

@@ -18,8 +18,8 @@ import torch
 from drifting import drifting_log
 
 import ivope
-from ivope.bench.causal_designs import demand
-from ivope.bench.sparse_designs import DESIGNS
+from ivope.bench.designs.causal import demand
+from ivope.bench.designs.sparse import DESIGNS
 
 ESTIMATORS = "auto", "dfiv", "kiv", "deepgmm", "pairwise", "fqe", "model", "deepiv", "agmm", "2sls"
 

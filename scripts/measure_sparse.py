@@ -21,7 +21,7 @@ import scipy.optimize
 import torch
 
 import ivope
-from ivope.bench.sparse_designs import DESIGNS
+from ivope.bench.designs.sparse import DESIGNS
 from ivope.iv.sparse.pair_loss import PairLoss, Shards
 from ivope.regression.data.inputs import Clusters, Inputs, Layout
 from ivope.regression.linear import iterative

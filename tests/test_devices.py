@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import ivope
-from ivope.bench.causal_designs import low_dimensional
-from ivope.bench.sparse_designs import SparseDesign
+from ivope.bench.designs.causal import low_dimensional
+from ivope.bench.designs.sparse import SparseDesign
 from ivope.numerics.devices import GPU_NUMBERS, device_named
 from ivope.ope.evaluators.names import METHODS
 from tests.pretend_gpu import GPU, Generator, PretendGpu

@@ -8,11 +8,11 @@ import pytest
 
 import ivope
 from ivope import executors, shipping
-from ivope.bench import runner
-from ivope.bench.grid import Grid
+from ivope.bench.designs.sparse import SparseDesign
+from ivope.bench.grid import runner
+from ivope.bench.grid.axes import Grid
+from ivope.bench.grid.suites import cells_of
 from ivope.bench.regimes import load_log
-from ivope.bench.sparse_designs import SparseDesign
-from ivope.bench.suites import cells_of
 from ivope.ope import running
 from tests.bench.cells import Square, call, diary, die_once, timeless
 

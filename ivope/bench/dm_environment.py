@@ -6,8 +6,8 @@ import dm_env
 import numpy as np
 from dm_env import specs
 
-from ivope.bench.episode import Episode
 from ivope.bench.tasks import N_ACTIONS, load_task
+from ivope.bench.tasks.episode import Episode
 
 
 class DmEnvironment(dm_env.Environment):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.bench.gym_rules import Arrows, Fans, Jittered, SwingUp, Threshold
-from ivope.bench.gym_simulators import Acrobot, CartPole, FrozenLake, Pendulum, PendulumRow, Simulator
+from ivope.bench.agents.rules import Arrows, Fans, Jittered, SwingUp, Threshold
+from ivope.bench.tasks.classic import Acrobot, CartPole, FrozenLake, Pendulum, PendulumRow, Simulator
 from ivope.ope.data.policies import Act, Policy, draw_actions, epsilon_greedy
 
 

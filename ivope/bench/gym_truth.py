@@ -9,8 +9,8 @@ import numpy as np
 
 from ivope import progress
 from ivope.bench.case import GAMMA
-from ivope.bench.gym_simulators import FrozenLake
 from ivope.bench.gym_tasks import GymTask
+from ivope.bench.tasks.classic import FrozenLake
 from ivope.files import atomic_path, cache_folder
 from ivope.ope.data.policies import Policy
 
@@ -75,6 +75,6 @@ def _roll_out_until_precise(
 def _cache_file(task: GymTask, starts: np.ndarray | None) -> Path:
     """Named after the code that defines the tasks, so that no edit there can leave a stale value."""
     digest = hashlib.sha256(b"" if starts is None else starts.tobytes())
-    for module in ("gym_simulators", "gym_rules", "gym_tasks", "gym_truth"):
-        digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())
+    for module in ("tasks/classic", "agents/rules", "gym_tasks", "gym_truth"):
+        digest.update((Path(__file__).parent / f"{module}.py").read_bytes())
     return cache_folder() / "truth" / f"{task.name}-{digest.hexdigest()[:16]}.json"

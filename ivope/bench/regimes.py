@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from ivope import progress
-from ivope.bench.agent import Agent, read_agents, save_agents
+from ivope.bench.agents.agent import Agent, read_agents, save_agents
+from ivope.bench.agents.choice import choose_agents
+from ivope.bench.agents.recipe import load_recipe
 from ivope.bench.cache import cached, fingerprint
 from ivope.bench.case import Case
-from ivope.bench.choice import choose_agents
-from ivope.bench.recipe import load_recipe
 from ivope.bench.rollouts import record
 from ivope.bench.tasks import Task, load_task
 from ivope.errors import InputError, unknown
@@ -66,7 +66,7 @@ def replay_log(task: Task, rows: int, seed: int) -> Transitions:
     recipe = load_recipe(task)
 
     def make(path: Path) -> None:
-        from ivope.bench.dqn import train
+        from ivope.bench.agents.dqn import train
 
         load(train(task, recipe, rows, np.random.default_rng([_REPLAY_RUN, seed])).buffer).save(path)
 
@@ -87,7 +87,7 @@ def load_agents(task: Task, regime: str = "near") -> dict[str, Agent]:
 def train_agents(task: Task, regime: str = "near", seed: int = 0) -> dict[str, Agent]:
     """Trains and values a regime's policies afresh. Each shipped record names the seed that made it."""
     check_setting(regime, seed=seed)
-    from ivope.bench.dqn import train
+    from ivope.bench.agents.dqn import train
 
     recipe = load_recipe(task)
     run = train(task, recipe, recipe.steps, np.random.default_rng([_POLICY_RUN, seed]))

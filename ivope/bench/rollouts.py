@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ivope.bench.agents.network import QPolicy
 from ivope.bench.case import GAMMA
-from ivope.bench.network import QPolicy
-from ivope.bench.tasks.base import N_ACTIONS, Task, randomise
+from ivope.bench.tasks.bsuite import N_ACTIONS, Task, randomise
 from ivope.ope.data.transitions import Transitions
 
 FIRST_BATCH = 32  # episodes that show how many more a log needs

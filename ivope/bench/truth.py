@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ivope.bench.agents.network import QPolicy
 from ivope.bench.case import GAMMA
-from ivope.bench.network import QPolicy
 from ivope.bench.rollouts import returns
 from ivope.bench.tasks import N_ACTIONS, Task
 from ivope.bench.tasks.catch import Catch

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ivope.bench.benchmark import benchmark, to_json
+    from ivope.bench.grid.benchmark import benchmark, to_json
 
     asked = _asked(args)
     if args.plot and ("calibration" not in asked["suites"] or Path(args.plot).suffix not in (".png", ".svg", ".pdf")):
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _asked(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `benchmark`: the file's, and over them the command line's."""
-    from ivope.bench.grid import Grid, read_toml
+    from ivope.bench.grid.axes import Grid, read_toml
 
     files = [word for word in args.suites if word.endswith(".toml")]
     if len(files) > 1:

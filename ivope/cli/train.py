@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ivope.bench.agent import save_agents
+    from ivope.bench.agents.agent import save_agents
     from ivope.bench.regimes import check_setting, load_agents, record_name, train_agents
     from ivope.bench.tasks import load_task
     from ivope.errors import InputError

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from ivope.bench.cell import Cell
+from ivope.bench.grid.cell import Cell
 
 
 def die_once(marker):

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import torch
 
-from ivope.bench import dqn
-from ivope.bench.recipe import load_recipe
+from ivope.bench.agents import dqn
+from ivope.bench.agents.recipe import load_recipe
 from ivope.bench.tasks import load_task
 from ivope.bench.truth import catch_value
 

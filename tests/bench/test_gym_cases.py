@@ -10,7 +10,7 @@ from scipy.stats import ks_2samp
 from ivope import InputError
 from ivope.bench import gym_truth
 from ivope.bench.gym_cases import TASKS, load_case, record
-from ivope.bench.gym_pendulum_row import PendulumRowEnv
+from ivope.bench.tasks.pendulum_row_env import PendulumRowEnv
 from ivope.ope.data.policies import Policy
 
 

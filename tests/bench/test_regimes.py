@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from ivope import InputError
-from ivope.bench import dqn, regimes
+from ivope.bench import regimes
+from ivope.bench.agents import dqn
+from ivope.bench.agents.recipe import load_recipe
 from ivope.bench.cache import cached
-from ivope.bench.recipe import load_recipe
 from ivope.bench.regimes import load_agents, load_cases, load_log
 from ivope.bench.tasks import TASKS, load_task
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from ivope import InputError, progress
-from ivope.bench import accuracy, cell, runner
-from ivope.bench.benchmark import benchmark
-from ivope.bench.grid import Grid
-from ivope.bench.suites import cells_of
+from ivope.bench.grid import accuracy, cell, runner
+from ivope.bench.grid.axes import Grid
+from ivope.bench.grid.benchmark import benchmark
+from ivope.bench.grid.suites import cells_of
 from tests.bench.cells import Square, diary, timeless
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ivope.bench import accuracy
+from ivope.bench.grid import accuracy
 from ivope.cli.main import main
 from ivope.report import scores
 

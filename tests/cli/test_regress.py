@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import ivope
-from ivope.bench.sparse_designs import SparseDesign
+from ivope.bench.designs.sparse import SparseDesign
 from ivope.cli.main import main
 
 COLUMNS = ["--y", "sales", "--x", "price", "--z", "cost,wind", "--covariates", "shop", "--estimator", "2sls"]

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 from ivope.bench import regimes
-from ivope.bench.agent import read_agents
-from ivope.bench.recipe import load_recipe
+from ivope.bench.agents.agent import read_agents
+from ivope.bench.agents.recipe import load_recipe
 from ivope.bench.tasks import load_task
 from ivope.bench.truth import catch_value
 from ivope.cli.main import main

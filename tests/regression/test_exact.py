@@ -10,7 +10,7 @@ from linearmodels.datasets import card, mroz
 from linearmodels.iv import IV2SLS
 
 import ivope
-from ivope.bench.sparse_designs import SparseDesign
+from ivope.bench.designs.sparse import SparseDesign
 
 STUDIES = {
     "mroz": (mroz, ["educ"], ["fatheduc", "motheduc"], ["exper", "expersq"]),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ivope
 from ivope import executors
-from ivope.bench.sparse_designs import SparseDesign
+from ivope.bench.designs.sparse import SparseDesign
 from ivope.iv.sparse.csr import DeviceSparse, Sparse
 from ivope.iv.sparse.pair_loss import PairLoss, Shards
 from ivope.iv.sparse.pair_sampler import SAMPLERS

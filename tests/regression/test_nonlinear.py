@@ -9,8 +9,8 @@ import torch
 from sklearn.base import clone
 
 import ivope
-from ivope.bench import causal_designs
-from ivope.bench.causal_designs import demand, low_dimensional, sprites
+from ivope.bench.designs import causal as causal_designs
+from ivope.bench.designs.causal import demand, low_dimensional, sprites
 
 BRIEF = {
     "dfiv": ivope.DFIV(steps=400, width=32),

@@ -11,7 +11,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 import ivope
-from ivope.bench.causal_designs import low_dimensional
+from ivope.bench.designs.causal import low_dimensional
 from ivope.cli import wandb_options
 from ivope.cli.main import main
 from ivope.report.tracking import log_document

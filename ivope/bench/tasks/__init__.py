@@ -2,7 +2,7 @@
 
 import tomllib
 
-from ivope.bench.tasks.base import N_ACTIONS, Task
+from ivope.bench.tasks.bsuite import N_ACTIONS, Task
 from ivope.bench.tasks.cartpole import Cartpole
 from ivope.bench.tasks.catch import Catch
 from ivope.bench.tasks.mountain_car import MountainCar

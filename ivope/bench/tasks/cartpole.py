@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.bench.tasks.base import Step, Task
+from ivope.bench.tasks.bsuite import Step, Task
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from itertools import combinations, pairwise
 import numpy as np
 
 from ivope import progress
-from ivope.bench.agent import Agent
-from ivope.bench.network import QPolicy
-from ivope.bench.recipe import Recipe
+from ivope.bench.agents.agent import Agent
+from ivope.bench.agents.network import QPolicy
+from ivope.bench.agents.recipe import Recipe
 from ivope.bench.rollouts import returns
 from ivope.bench.tasks import Task
 from ivope.bench.tasks.catch import Catch

@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ivope.bench.episode import Episode
 from ivope.bench.tasks import N_ACTIONS, load_task
+from ivope.bench.tasks.episode import Episode
 
 
 class GymnasiumEnv(gymnasium.Env):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from ivope.bench.network import QPolicy
+from ivope.bench.agents.network import QPolicy
 from ivope.files import atomic_path
 
 

@@ -9,11 +9,11 @@ from itertools import product
 from pathlib import Path
 from typing import ClassVar
 
-from ivope.bench.accuracy import Choice
 from ivope.bench.cache import fingerprint
-from ivope.bench.causal_designs import CURVES, Sample, demand, low_dimensional, sprites
-from ivope.bench.cell import Cell, Row
-from ivope.bench.grid import Grid
+from ivope.bench.designs.causal import CURVES, Sample, demand, low_dimensional, sprites
+from ivope.bench.grid.accuracy import Choice
+from ivope.bench.grid.axes import Grid
+from ivope.bench.grid.cell import Cell, Row
 from ivope.errors import InputError
 
 SEEDS = 5
@@ -30,7 +30,14 @@ DESIGNS: dict[str, Callable[[int, int], Sample]] = {
 class CausalCell(Cell):
     """`images` is the path of the real dSprites archive."""
 
-    sources: ClassVar[tuple[str, ...]] = ("iv/*.py", "regression/*.py", "bench/causal_*.py")
+    sources: ClassVar[tuple[str, ...]] = (
+        "iv/**/*.py",
+        "nn/*.py",
+        "numerics/*.py",
+        "regression/**/*.py",
+        "bench/designs/*.py",
+        "bench/grid/causal_cells.py",
+    )
 
     design: str
     rows: int

@@ -68,7 +68,7 @@ def _digest(patterns: tuple[str, ...]) -> str:
     digest = hashlib.sha256()
     for pattern in patterns:
         top = pattern.partition("/")[0]
-        root = data_folder(top).parent if top in ("agents", "envs") else Path(__file__).parents[1]
+        root = data_folder(top).parent if top in ("agents", "envs") else Path(__file__).parents[2]
         paths = sorted(root.glob(pattern))
         if not paths:
             raise FileNotFoundError(f"no source file matches {pattern}")

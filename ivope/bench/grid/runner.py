@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from ivope import executors, progress
 from ivope.bench.cache import fingerprint
-from ivope.bench.cell import Cell, Row, folder, store, stored
+from ivope.bench.grid.cell import Cell, Row, folder, store, stored
 from ivope.errors import InputError
 
 POLL_SECONDS = 0.5

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.bench.gym_simulators import PendulumRow
+from ivope.bench.tasks.classic import PendulumRow
 from ivope.ope.data.policies import Act
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from ivope.bench import gym_cases
 from ivope.bench.case import Case
-from ivope.bench.cell import Cell, Row
+from ivope.bench.grid.cell import Cell, Row
 from ivope.bench.gym_truth import true_values
 from ivope.bench.regimes import ROWS, load_cases
 from ivope.bench.truth import tabular_estimate
@@ -15,7 +15,6 @@ from ivope.errors import InputError, unknown
 from ivope.ope.result import Result
 
 _ESTIMATE = ("value", "raw_value", "low", "high", "status", "flags")
-_DATA_MODULES = ("agent", "case", "choice", "dqn", "gym_*", "network", "recipe", "regimes", "rollouts", "truth")
 # Rough seconds for one policy on a log of full length. `model` is free beside `auto`.
 _SECONDS = {"auto": 13.0, "model": 1.0, "deepiv": 10.0, "2sls": 1.0}
 
@@ -72,9 +71,12 @@ class PolicyCell(Cell):
     sources: ClassVar[tuple[str, ...]] = (
         "iv/**/*.py",
         "ope/**/*.py",
-        "bench/accuracy.py",
+        "nn/*.py",
+        "numerics/*.py",
+        "bench/grid/accuracy.py",
         "bench/tasks/*.py",
-        *(f"bench/{module}.py" for module in _DATA_MODULES),
+        "bench/agents/*.py",
+        "bench/*.py",
         "agents/*.toml",
         "agents/*/*.json",
         "agents/*/*.safetensors",

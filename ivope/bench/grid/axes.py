@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ivope.bench.accuracy import Choice
+from ivope.bench.grid.accuracy import Choice
 from ivope.bench.regimes import MAX_ROWS
 from ivope.bench.scoring import FIVE
 from ivope.errors import InputError, unknown

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 
-from ivope.bench import causal_cells, gym_cases
-from ivope.bench.accuracy import Choice, PolicyCell, Setting
-from ivope.bench.cell import Cell
-from ivope.bench.grid import OTHERS, Grid
+from ivope.bench import gym_cases
+from ivope.bench.grid import causal_cells
+from ivope.bench.grid.accuracy import Choice, PolicyCell, Setting
+from ivope.bench.grid.axes import OTHERS, Grid
+from ivope.bench.grid.cell import Cell
 from ivope.bench.regimes import REGIMES, ROWS
 from ivope.bench.scoring import FIVE
 from ivope.bench.tasks import TASKS

@@ -15,8 +15,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv
 
 from ivope import progress
-from ivope.bench.network import QPolicy
-from ivope.bench.recipe import Recipe
+from ivope.bench.agents.network import QPolicy
+from ivope.bench.agents.recipe import Recipe
 from ivope.bench.tasks import N_ACTIONS, Task
 
 SNAPSHOTS = 48

@@ -1,12 +1,12 @@
-"""The pendulum row as a Gymnasium environment: `gymnasium.make("ivope.bench.gym_pendulum_row:PendulumRow-v0")`."""
+"""The pendulum row as a Gymnasium environment: `gymnasium.make("ivope.bench.tasks.pendulum_row_env:PendulumRow-v0")`."""
 
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from ivope.bench.gym_simulators import PendulumRow
 from ivope.bench.gym_tasks import TASKS
+from ivope.bench.tasks.classic import PendulumRow
 
 
 class PendulumRowEnv(gymnasium.Env):

@@ -9,10 +9,10 @@ from typing import Any
 
 import ivope
 from ivope import executors
-from ivope.bench.cell import versions
-from ivope.bench.grid import Grid
-from ivope.bench.runner import measure
-from ivope.bench.suites import cells_of
+from ivope.bench.grid.axes import Grid
+from ivope.bench.grid.cell import versions
+from ivope.bench.grid.runner import measure
+from ivope.bench.grid.suites import cells_of
 from ivope.files import cache_folder
 
 FORMAT = 1

@@ -1,0 +1,1 @@
+"""The policies that the benchmarks evaluate: trained networks and written rules."""

@@ -1,0 +1,1 @@
+"""Regression problems with known answers."""
