@@ -10,7 +10,7 @@ from ivope.iv import Points, Problem, Term
 from ivope.numerics.sampling import spread_rows
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy
-from ivope.ope.model.dynamics import MEMBERS, Dynamics
+from ivope.ope.model.dynamics import Dynamics
 
 # A policy that samples its actions is asked repeatedly where rows are few, until it has made this many draws.
 DRAWS = 100_000
@@ -55,8 +55,8 @@ def bellman_problem(log: Log, policy: Policy, seed: int) -> Problem:
 def _redrawn(
     log: Log, policy: Policy, target: Term, rows: np.ndarray, seed: int, generator: torch.Generator
 ) -> Problem:
-    rows = np.resize(rows, -(-len(rows) // MEMBERS) * MEMBERS)
-    dynamics = Dynamics.of(log, seed, generator.device)
+    dynamics = log.derived(("dynamics", seed, generator.device), lambda: Dynamics.fit(log, seed, generator.device))
+    rows = np.resize(rows, -(-len(rows) // dynamics.members) * dynamics.members)
     return simulated_problem(log, policy, dynamics, log.obs[rows], log.action[rows], target, generator)
 
 
@@ -74,7 +74,7 @@ def simulated_problem(
     rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
     taken = log.term(obs, action)
     stencil = taken, *_next_terms(log, policy, Points(step.next_obs), step.survival, rng)
-    return Problem(stencil, taken, step.reward, np.ones(len(obs)), target, log.bounds)
+    return Problem(stencil, taken, step.reward[:, 0], np.ones(len(obs)), target, log.bounds)
 
 
 def _next_terms(

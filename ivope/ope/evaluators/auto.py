@@ -109,7 +109,7 @@ def _from_model(study: Study) -> tuple[_Candidate, ModelCheck]:
 
 def _model_uncertainty(study: Study, rollouts: Rollouts, check: ModelCheck) -> Uncertainty:
     """The members' spread, the sampling error that they share, the measured bias and the start states."""
-    log, values = study.log, rollouts.values
+    log, values = study.log, rollouts.values[:, 0]
     members = (values - values.mean()) / np.sqrt(len(values) - 1)
     # Sampling error lies between that of trusting only the rows where the policy goes, and that of pooling all rows.
     # The members' spread shows how far the model pools.

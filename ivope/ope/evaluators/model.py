@@ -27,11 +27,12 @@ class Model(Settings):
 
     name: ClassVar[str] = "model"
 
-    steps: int = Dynamics.STEPS
+    steps: int | None = None
     episodes: int = 5400
 
     def dynamics(self, study: Study) -> Dynamics:
-        return Dynamics.of(study.log, study.seed, study.device, self.steps)
+        settings = study.seed, study.device, self.steps
+        return study.log.derived(("dynamics", *settings), lambda: Dynamics.fit(study.log, *settings))
 
     def rollouts(self, study: Study) -> Rollouts:
         episodes = min(self.episodes, max(1800, min(3600, len(study.log)), len(study.log) // 3))
@@ -45,8 +46,8 @@ class Model(Settings):
 
     def _find_one(self, study: Study) -> Finding:
         rollouts = self.rollouts(study)
-        finding = Finding(rollouts.value, diagnostics={"members": rollouts.values.tolist()})
-        if rollouts.values.max() - rollouts.values.min() > MOST_SPREAD * study.log.span:
-            members = {f"model {index + 1}": value for index, value in enumerate(rollouts.values)}
+        finding = Finding(rollouts.value, diagnostics={"members": rollouts.values[:, 0].tolist()})
+        if rollouts.values[:, 0].max() - rollouts.values[:, 0].min() > MOST_SPREAD * study.log.span:
+            members = {f"model {index + 1}": value for index, value in enumerate(rollouts.values[:, 0])}
             finding = diagnostics.with_flag(finding, diagnostics.disagreement(members), study.log)
         return diagnostics.with_coverage(finding, coverage(study, rollouts.visits), study.log)

@@ -27,11 +27,13 @@ def steps_for(log: Log, most: int) -> int:
 
 
 class Step(NamedTuple):
-    """A drawn next state `[n, d]`, given that the episode goes on; the mean reward; and the chance that it goes on."""
+    """A drawn next state `[n, d]`, given that the episode goes on; the mean of each signal `[n, signals]`; the chance
+    that it goes on; and how far the draw lay outside the logged limits, in units of a column's range."""
 
     next_obs: np.ndarray
     reward: np.ndarray
     survival: np.ndarray
+    excess: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +46,8 @@ class Encoder:
 
     @classmethod
     def of(cls, log: Log, device: torch.device) -> "Encoder":
-        points = log.logged.points if log.n_actions else log.derived("states", lambda: Points(log.obs, log.pixels))
-        actions = log.n_actions or log.derived("action whitener", lambda: Whitener.of(log.action))
+        points = Points(log.obs, log.pixels)
+        actions = log.n_actions or Whitener.of(log.action)
         return cls(whitener_of(points), actions, device)
 
     def __call__(self, obs: np.ndarray, action: np.ndarray) -> Tensor:
@@ -73,18 +75,18 @@ class Dynamics:
     space: StateSpace
     change: Density | None
     ending: Head
-    reward: Head
+    rewards: list[Head]
     fold: np.ndarray
+    members: int = MEMBERS
+    episode_share: float = 1.0
+
+    @property
+    def device(self) -> torch.device:
+        return self.encode.device
 
     @classmethod
-    def of(cls, log: Log, seed: int, device: torch.device, steps: int = STEPS) -> "Dynamics":
-        """Fitted once for each log."""
-        steps = steps_for(log, steps)
-        return log.derived(("dynamics", seed, device, steps), lambda: cls._fit(log, steps, generator_for(seed, device)))
-
-    @classmethod
-    def _fit(cls, log: Log, steps: int, generator: torch.Generator) -> "Dynamics":
-        device = generator.device
+    def fit(cls, log: Log, seed: int, device: torch.device, steps: int | None = None) -> "Dynamics":
+        steps, generator = steps_for(log, steps or cls.STEPS), generator_for(seed, device)
         encode, fold = Encoder.of(log, device), folds(len(log), generator)
         moved = floats(log.next_obs - log.obs, device)
         rows = Rows(encode(log.obs, log.action), moved, floats(log.weight, device), fold)
@@ -101,17 +103,18 @@ class Dynamics:
                 least_spread=0.005,
                 generator=generator,
             )
-        ending, reward = (fit(log, rows, steps // 2, generator) for fit in (fit_ending, fit_reward))
-        space = StateSpace.of(log.obs, log.next_obs, log.start_obs)
-        return cls(encode, space, change, ending, reward, fold.cpu().numpy())
+        ending = fit_ending(log, rows, steps // 2, generator)
+        rewards = [fit_reward(log, signal, rows, steps // 2, generator) for signal in log.signals.T]
+        space = StateSpace.of(log)
+        return cls(encode, space, change, ending, rewards, fold.cpu().numpy())
 
     @torch.no_grad()
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:
         """One step from flat observations. The rows are dealt to the members in equal, consecutive parts."""
         inputs = self.encode(obs, action).unflatten(0, (MEMBERS, -1))
         survival = torch.sigmoid(-self.ending(inputs).flatten().double())
-        going, ending = self.reward(inputs).flatten(0, 1).double().T
-        reward = torch.lerp(ending, going, survival)
+        going, ending = torch.stack([head(inputs).flatten(0, 1).double().T for head in self.rewards], 2)
+        reward, excess = torch.lerp(ending, going, survival[:, None]), np.zeros(len(obs))
         if self.change:
-            obs = self.space.project(obs + self.change.draw(inputs, generator).flatten(0, 1).cpu().numpy())
-        return Step(obs, reward.cpu().numpy(), survival.cpu().numpy())
+            obs, excess = self.space.project(obs + self.change.draw(inputs, generator).flatten(0, 1).cpu().numpy())
+        return Step(obs, reward.cpu().numpy(), survival.cpu().numpy(), excess)

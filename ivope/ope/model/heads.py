@@ -51,12 +51,12 @@ def fit_ending(log: Log, rows: Rows, steps: int, generator: torch.Generator) -> 
     return Head(torch.tensor([offset], device=device), torch.tensor([scale], device=device), networks)
 
 
-def fit_reward(log: Log, rows: Rows, steps: int, generator: torch.Generator) -> Head:
+def fit_reward(log: Log, signal: np.ndarray, rows: Rows, steps: int, generator: torch.Generator) -> Head:
     """The mean reward if the episode goes on, and if it ends. Either is exact where it is constant."""
     offsets, scales, standard = np.zeros(2), np.zeros(2), np.zeros(len(log))
     for index, which in enumerate((~log.terminated, log.terminated)):
         if which.any():
-            reward, weight = log.reward[which], log.weight[which]
+            reward, weight = signal[which], log.weight[which]
             offsets[index] = np.average(reward, weights=weight)
             scales[index] = np.average((reward - offsets[index]) ** 2, weights=weight) ** 0.5 * (np.ptp(reward) > 0)
             standard[which] = (reward - offsets[index]) / (scales[index] or 1)

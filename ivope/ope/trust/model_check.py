@@ -55,7 +55,7 @@ def check_model(study: Study, dynamics: Dynamics, visits: Visits) -> ModelCheck:
         return np.clip(fit.apply((term,)), *log.bounds)
 
     steps = [dynamics.step(log.obs[rows], log.action[rows], generator) for _ in range(DRAWS)]
-    modelled = np.array([step.reward + log.gamma * step.survival * value(step.next_obs) for step in steps])
+    modelled = np.array([step.reward[:, 0] + log.gamma * step.survival * value(step.next_obs) for step in steps])
     real = log.reward[rows] + log.gamma * ~log.terminated[rows] * value(log.next_obs[rows])
     terms = (log.weight * ratio)[rows] * (real - modelled.mean(0))
 

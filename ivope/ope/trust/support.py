@@ -80,7 +80,7 @@ def logged_visits(study: Study) -> Visits:
     carried = log.gamma * float(going.mean())
     rows = row_sampler(going + 1e-12, generator_for(study.seed, study.device))(VISITS).cpu().numpy()
     weight = np.r_[np.full(len(starts), 1 / len(starts)), np.full(VISITS, carried / (1 - carried) / VISITS)]
-    return Visits(np.concatenate([starts, log.next_obs[rows]]), weight)
+    return Visits(np.concatenate([starts, log.next_obs[rows]]), weight, *np.zeros((3, len(weight))))
 
 
 def coverage(study: Study, visits: Visits) -> Coverage:

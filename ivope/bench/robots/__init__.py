@@ -1,0 +1,1 @@
+"""The MuJoCo benchmark: logs of walking robots, and checkpoints to choose among."""
