@@ -1,5 +1,4 @@
 from .api import evaluate as evaluate
-from .api import select as select
 from .api import to_iv as to_iv
 from .bench.grid.benchmark import benchmark as benchmark
 from .callback import EvaluateOnLog as EvaluateOnLog
@@ -29,6 +28,7 @@ from .regression.regress import RegressionWarning as RegressionWarning
 from .regression.regress import regress as regress
 from .regression.regressor import IVRegressor as IVRegressor
 from .regression.result import Regression as Regression
+from .selection import select as select
 
 __version__: str
 GYMNASIUM_IDS: dict[str, str]

@@ -1,7 +1,6 @@
 """The public functions: readers and estimators, composed."""
 
 from concurrent.futures import Executor
-from dataclasses import replace
 from typing import Any
 
 from ivope.errors import InputError
@@ -49,24 +48,9 @@ def evaluate(
     methods, seed, gamma = methods_named(estimator), checked_seed(seed), Return.of(gamma).gamma
     device_named(device)
     with isolated(seed):
-        log, named = load(data), _named(policies)
+        log, named = load(data), checked_policies(policies)
         place = device_named(device, NUMBERS_PER_ROW * len(log) * len(named))
         return run(log, named, methods, gamma, seed, place, executor)
-
-
-def select(
-    data: Any,
-    policies: Any,
-    *,
-    gamma: float = 0.99,
-    estimator: Any = "auto",
-    seed: int = 0,
-    device: str = "auto",
-    executor: Executor | None = None,
-) -> Result:
-    """`evaluate`, ranked. The result names its `winner`, those `tied` with it, and whether it `beats_log`."""
-    result = evaluate(data, policies, gamma=gamma, estimator=estimator, seed=seed, device=device, executor=executor)
-    return replace(result, selected=True)
 
 
 def to_iv(data: Any, policy: Any, gamma: float = 0.99, *, seed: int = 0) -> Problem:
@@ -76,12 +60,12 @@ def to_iv(data: Any, policy: Any, gamma: float = 0.99, *, seed: int = 0) -> Prob
     """
     seed, gamma = checked_seed(seed), Return.of(gamma).gamma
     with isolated(seed):
-        named = _named(policy)
+        named = checked_policies(policy)
         if len(named) != 1:
             raise InputError(f"to_iv takes one policy, and got {len(named)}; call it once for each")
         return bellman_problem(Log.of(load(data), named, Return(gamma)), named[0], seed)
 
 
-def _named(policies: Any) -> list[Policy]:
+def checked_policies(policies: Any) -> list[Policy]:
     loaded = isinstance(policies, list) and policies and all(isinstance(policy, Policy) for policy in policies)
     return policies if loaded else named_policies(policies)

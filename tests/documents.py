@@ -25,6 +25,37 @@ def evaluation(names=("new", "old")):
     return Result(0.99, estimates, gains, [log | {"bounds": [0, 100]}], ["A note."], {"seed": 7}, selected=True)
 
 
+def selection():
+    """Under a horizon, with a baseline, outcomes and segments, and a policy in each standing to the winner."""
+    worth = {"bold": (480, 150, 500), "new": (440, 425, 455), "twin": (436, 420, 452), "deployed": (400, 388, 412)}
+    unsupported = {"status": "unreliable", "flags": ["Leaves the log's support."]}
+
+    def rows(scale, **labels):
+        return [
+            Estimate(
+                name, "dr", *(scale * end for end in ends), diagnostics={"effective_rows": 812.3}, **labels, **more
+            )
+            for name, ends in worth.items()
+            for more in [unsupported if name == "bold" else {}]
+        ]
+
+    def own(scale):
+        return {"return": 300 * scale, "low": 290 * scale, "high": 310 * scale}
+
+    gaps = [
+        Difference(a, b, gap, gap - 1.96 * 5 - 320 * (a == "bold"), gap + 1.96 * 5, 5.0)
+        for a, b in itertools.combinations([*worth, None], 2)
+        for gap in [worth[a][0] - worth.get(b, [300])[0]]
+    ]
+    log = {"policies": list(worth), "rows": 90_000, "start_states": 300, "bounds": [0, 500], "time_limit": 500}
+    log |= own(1) | {"outcomes": {"crash": own(1e-4), "=cost": own(30)}, "segments": {"north": own(1.1)}}
+    parts = {
+        "outcomes": rows(1e-4, outcome="crash") + rows(30, outcome="=cost"),
+        "segments": rows(1.02, segment="north") + rows(0.9, segment="<b>south</b>"),
+    }
+    return Result(1.0, rows(1), gaps, [log], selected=True, horizon=500, baseline="deployed", margin=10.0, **parts)
+
+
 def row(**changes):
     plain = {"task": "catch", "regime": "near", "rows": 1000, "seed": 0, "noise": 0.0, "policy": "dqn"}
     plain |= {"estimator": "kiv", "raw_value": 0.5, "low": None, "high": None, "truth": 0.6, "seconds": 1.0}

@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     add = parser.add_argument
     names = "auto, dfiv, kiv, deepgmm, pairwise, fqe, model, deepiv, agmm or 2sls"
     add("--estimator", action="append", metavar="NAME", help=f"{names}; may repeat (default: {default})")
-    add("--gamma", type=float, default=0.99, help="the discount (default: 0.99)")
+    add("--horizon", type=int, metavar="N", help="count only the first N steps: the episode reward under that limit")
+    add("--gamma", type=float, help="the discount (default: 0.99, or 1 with --horizon)")
     add("--seed", type=int, default=0, help="the same seed gives the same result (default: 0)")
     add("--device", default="auto", help="auto, cpu or cuda[:N] (default: auto)")
     add("--json", action="store_true", help="print the result document instead of a table")
@@ -34,9 +35,11 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
     estimator = args.estimator or default
     methods_named(estimator)
     device_named(args.device)
+    returns = Return.of(args.gamma, args.horizon)
     return {
         "estimator": estimator,
-        "gamma": Return.of(args.gamma).gamma,
+        "gamma": returns.gamma,
+        **({"horizon": returns.horizon} if returns.horizon else {}),
         "seed": checked_seed(args.seed),
         "device": args.device,
     }
@@ -48,6 +51,7 @@ def deliver(result: "Result", args: argparse.Namespace, text: str | None = None)
         if args.out:
             result.save(args.out)
     finally:
-        print(text if text is not None else result.to_json() if args.json else result)
+        if text != "":
+            print(text or (result.to_json() if args.json else result))
     wandb_options.publish(args, result.to_dict())
     return int(all(row.value is None for row in result.estimates))

@@ -2,81 +2,35 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ivope.errors import InputError, unknown
 from ivope.files import PathLike, atomic_path
+from ivope.ope import choice
+from ivope.ope.estimates import Difference, Estimate
 
 if TYPE_CHECKING:
     import pandas as pd
 
+__all__ = ["Difference", "Estimate", "Result", "read_document", "refusing"]
+
 FORMAT = 1
 MAX_BYTES = 2**28
 ROWS = ("estimates", "outcomes", "segments")
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """One estimator's answer for one policy. docs/results.md describes the fields."""
-
-    policy: str
-    estimator: str
-    value: float | None
-    low: float | None = None
-    high: float | None = None
-    truth: float | None = None
-    seconds: float = 0.0
-    status: str = "ok"
-    flags: list[str] = field(default_factory=list)
-    raw_value: float | None = None
-    interval: str | None = None
-    chosen: str | None = None
-    why: str | None = None
-    diagnostics: dict[str, Any] = field(default_factory=dict)
-    curve: list[float] = field(default_factory=list)
-    outcome: str | None = None
-    segment: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        return {key: value for key, value in fields.items() if value is not None or key not in ("outcome", "segment")}
-
-    @property
-    def rank_key(self) -> tuple[int, float, float]:
-        """Best first. An unreliable row counts for its `low`, and comes last if it has none."""
-        if self.value is None:
-            return 2, 0.0, 0.0
-        if self.status == "ok":
-            return 0, -self.value, -math.inf
-        return (1, -self.value, 0.0) if self.low is None else (0, -self.low, -self.value)
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A policy's value less that of `other`, or less the log's own return if `other` is None.
-
-    `standard_error` is the part of the interval that scales with the confidence level: `low` is `value`, less 1.96
-    standard errors, less a fixed allowance for what the log does not show.
-    """
-
-    policy: str
-    other: str | None
-    value: float
-    low: float | None
-    high: float | None
-    standard_error: float | None = None
+CHOICE = ("winner", "best_guess", "tied", "no_worse", "unknown", "beats_log", "baseline", "margin", "better", "passed")
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
     """Estimates for each policy and estimator. `differences` and the choice use the first estimator.
 
-    `logs` describes each log used, with its own return and the policies judged on it.
+    `logs` describes each log used, with its own return and the policies judged on it. `baseline` is the policy that
+    the others must beat by over `margin`, or None for the log's own return. docs/results.md has the rest.
     """
 
     gamma: float
@@ -90,6 +44,8 @@ class Result:
     horizon: int | None = None
     outcomes: list[Estimate] = field(default_factory=list)
     segments: list[Estimate] = field(default_factory=list)
+    baseline: str | None = None
+    margin: float = 0.0
 
     @property
     def leading(self) -> list[Estimate]:
@@ -108,10 +64,30 @@ class Result:
         return None if best.value is None else best.policy
 
     @property
+    def best_guess(self) -> str | None:
+        """The policy with the highest estimate. It is not the winner if the log supports another better."""
+        values = {row.policy: row.value for row in self.leading if row.value is not None}
+        return max(values, key=values.__getitem__, default=None)
+
+    @property
     def tied(self) -> list[str]:
-        """The other policies that the log does not show to be worse than the winner."""
-        winner, *others = self.ranking
-        return [name for name in others if not self._shown_better(winner, name)]
+        """The other policies that the log does not show to be worse than the winner: `no_worse` and `unknown`."""
+        return self._standing("no worse", "unknown")
+
+    @property
+    def no_worse(self) -> list[str]:
+        """Those that the log measures soundly, and finds within the error of the winner."""
+        return self._standing("no worse")
+
+    @property
+    def unknown(self) -> list[str]:
+        """Those that the log cannot compare with the winner. They may be far better or far worse."""
+        return self._standing("unknown")
+
+    def _standing(self, *standings: choice.Standing) -> list[str]:
+        best, *others = self.leading
+        gaps = [(row, self._differences.get((best.policy, row.policy))) for row in others]
+        return [row.policy for row, gap in gaps if choice.standing(best, row, gap) in standings]
 
     @property
     def beats_log(self) -> bool | None:
@@ -119,9 +95,37 @@ class Result:
         gain = self.difference(self.ranking[0])
         return None if gain is None or gain.low is None else gain.low > 0
 
-    def _shown_better(self, policy: str, other: str) -> bool:
-        gain = self.difference(policy, other)
-        return gain is not None and gain.low is not None and gain.low > 0
+    @property
+    def candidates(self) -> list[Estimate]:
+        """`leading`, without the baseline."""
+        return [row for row in self.leading if row.policy != self.baseline]
+
+    @property
+    def leads(self) -> list[choice.Lead]:
+        """Each candidate's lead over the baseline, best first, with intervals that hold all at once."""
+        if self.baseline is None:
+            bases = {name: (log["return"], log["low"], log["high"]) for log in self.logs for name in log["policies"]}
+        else:
+            (base,) = [row for row in self.leading if row.policy == self.baseline]
+            bases = dict.fromkeys(self.ranking, (base.value, base.low, base.high))
+        rows = self.candidates
+        gains = [(row, self._differences.get((row.policy, self.baseline))) for row in rows]
+        return [choice.Lead.of(row, gain, bases.get(row.policy), len(rows), self.margin) for row, gain in gains if gain]
+
+    @property
+    def passed(self) -> list[str]:
+        """The candidates that are `ok` and beat the baseline by over the margin, best first."""
+        return [lead.policy for lead in self.leads if lead.passes]
+
+    @property
+    def better(self) -> bool:
+        """Whether any candidate has `passed`."""
+        return bool(self.passed)
+
+    @cached_property
+    def _differences(self) -> dict[tuple[str, str | None], Difference]:
+        mirrored = [known.reversed() for known in self.differences if known.other is not None]
+        return {(known.policy, known.other): known for known in [*mirrored, *self.differences]}
 
     def difference(self, policy: str, other: str | None = None) -> Difference | None:
         """`policy` less `other`, or less the log's own return. None where either is unknown."""
@@ -129,13 +133,7 @@ class Result:
         for name in (policy, other):
             if name is not None and name not in names:
                 raise unknown("policy", name, names)
-        for known in self.differences:
-            if (known.policy, known.other) == (policy, other):
-                return known
-            if (known.other, known.policy) == (policy, other):
-                low, high = (None if end is None else -end for end in (known.high, known.low))
-                return Difference(policy, other, -known.value, low, high, known.standard_error)
-        return None
+        return self._differences.get((policy, other))
 
     def q(self, policy: str | None = None, estimator: str | None = None) -> Callable[..., Any]:
         """The fitted Q-function, by default the first row's: `q(obs)` is `[n, actions]`, `q(obs, action)` `[n]`."""
@@ -159,17 +157,20 @@ class Result:
             "settings": self.settings,
         }
         if self.selected:
-            document |= {"winner": self.winner, "tied": self.tied, "beats_log": self.beats_log}
+            document |= {key: getattr(self, key) for key in CHOICE}
+            document["leads"] = [dataclasses.asdict(lead) for lead in self.leads]
         return json.loads(json.dumps(document), parse_constant=lambda name: None)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each policy and estimator."""
+    def to_frame(self, rows: str = "estimates") -> "pd.DataFrame":
+        """One row for each policy and estimator, of the `estimates`, the `outcomes` or the `segments`."""
         import pandas as pd
 
-        return pd.DataFrame(self.to_dict()["estimates"])
+        if rows not in ROWS:
+            raise unknown("kind of row", rows, ROWS)
+        return pd.DataFrame(self.to_dict()[rows])
 
     def save(self, path: PathLike) -> None:
         with atomic_path(path) as scratch:
@@ -179,6 +180,7 @@ class Result:
     def from_dict(cls, document: dict[str, Any]) -> "Result":
         if "kind" in document and document["kind"] != "evaluation":
             raise InputError(f"it holds a {document['kind']}, not an evaluation")
+        plain = "horizon", "logs", "notes", "settings", "baseline", "margin"
         result = cls(
             gamma=float(document["gamma"]),
             estimates=[_from_fields(Estimate, row) for row in document["estimates"]],
@@ -186,7 +188,7 @@ class Result:
             segments=[_from_fields(Estimate, row) for row in document.get("segments", [])],
             differences=[_from_fields(Difference, row) for row in document.get("differences", [])],
             selected="winner" in document,
-            **{key: document[key] for key in ("horizon", "logs", "notes", "settings") if key in document},
+            **{key: document[key] for key in plain if key in document},
         )
         if not result.estimates:
             raise InputError("it holds no estimates")

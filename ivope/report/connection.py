@@ -3,7 +3,8 @@
 import os
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ivope.errors import InputError
@@ -22,7 +23,13 @@ _PRIVATE: dict[str, Any] = {
     "x_disable_machine_info": True,
     "x_disable_stats": True,
     "x_save_requirements": False,
+    "sagemaker_disable": True,
 }
+# Under a sweep or Launch, `wandb.init` ignores the id and project that it is given, and opens the trial's own run.
+# The rest would resume or fork the caller's run, or lend ours its name.
+_THEIRS: dict[str, Any] = {"launch": False} | dict.fromkeys(
+    ["sweep_id", "run_id", "run_name", "resume", "resume_from", "fork_from"]
+)
 
 
 def checked_project(name: str) -> str:
@@ -43,6 +50,19 @@ def settings() -> Any:
     import wandb
 
     return wandb.setup().settings
+
+
+@contextmanager
+def _apart_from_the_callers_run() -> Iterator[None]:
+    shared = settings()
+    before = {name: getattr(shared, name) for name in _THEIRS}
+    try:
+        for name, value in _THEIRS.items():
+            setattr(shared, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(shared, name, value)
 
 
 def is_local() -> bool:
@@ -89,8 +109,10 @@ class Runs:
         limits: dict[str, Any] = {f"{name}_timeout": _wait(name) for name in ("init", "finish")}
         # W&B's own process would otherwise print to standard output, which is the result's.
         own = wandb.Settings(**_PRIVATE, **limits, finish_timeout_raises=not (self.trouble or is_local()), silent=True)
-        # WANDB_RUN_ID would name the caller's run, or give every cell one id.
-        run = wandb.init(project=self.project, id=uuid.uuid4().hex[:12], reinit="create_new", settings=own, **options)
+        with _apart_from_the_callers_run():
+            run = wandb.init(
+                project=self.project, id=uuid.uuid4().hex[:12], reinit="create_new", settings=own, **options
+            )
         with run:
             fill(run)
         return run

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ivope.report.sheet import Sheet, styled
+from ivope.report.text import counted as counted
 
 
 @dataclass
@@ -54,13 +55,16 @@ Block = Table | Chart | Remarks
 
 @dataclass
 class Section:
+    """A notebook shows the first section, and any other that `answers`."""
+
     title: str
     blocks: list[Block]
+    answers: bool = False
 
 
 @dataclass
 class Contents:
-    """One document's report. The first section is the answer, which a notebook shows alone."""
+    """One document's report."""
 
     title: str
     lead: list[str]
@@ -86,10 +90,6 @@ def number(value: float | None, sign: str = "", digits: int = 4) -> str:
     if 10 ** (digits - 1) <= abs(value) < 1e7:
         return f"{value:{sign},.0f}"
     return f"{value:{sign}z#.{digits}g}".rstrip(".") if value else "0"
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def settings_table(name: str, title: str, settings: Mapping[str, Any]) -> list[Block]:

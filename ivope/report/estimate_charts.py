@@ -24,30 +24,34 @@ OK = Key("estimate and 95% interval", BLUE)
 UNRELIABLE = Key("marked unreliable", AMBER, hollow=True)
 TRUTH = Key("true value", INK, "|")
 LOG = Key("the log's own return", GREY, "", "--")
+MARGIN = Key("the margin", INK, "", ":")
 
 
-def policies(frame: pd.DataFrame) -> Sheet:
-    """A row for each policy, and beside it the lead over the log if that is known."""
-    titles = ["Value", "Lead over the log's own return"][: 1 + frame.lead.notna().any()]
-    size = 4.8, rows_height(len(frame))
-    sheet = Sheet(titles, _keys(frame), size=size, columns=2, left=margin_for(list(frame.policy)))
-    _values(sheet.panels[0], frame, "policy")
+def policies(frame: pd.DataFrame, axis: str, baseline: str | None = None, margin: float = 0.0) -> Sheet:
+    """A row for each policy, and beside it the lead over the baseline if that is known."""
+    over = "the log's own return" if baseline is None else baseline
+    titles = ["Value", f"Lead over {over}"][: 1 + frame.lead.notna().any()]
+    keys = _keys(frame) + [MARGIN] * (bool(margin) and len(titles) > 1)
+    sheet = Sheet(titles, keys, size=(4.8, rows_height(len(frame))), columns=2, left=margin_for(list(frame.policy)))
+    _values(sheet.panels[0], frame, "policy", axis)
     for axes in sheet.panels[1:]:
         _intervals(axes, frame.assign(value=frame.lead, low=frame.lead_low, high=frame.lead_high), "policy")
-        axes.axvline(0, **LOG.style, linewidth=1, zorder=1)
-        axes.set_xlabel("difference in return")
+        axes.axvline(0, color=GREY, linestyle="--" if baseline is None else "-", linewidth=1, zorder=1)
+        if margin:
+            axes.axvline(margin, **MARGIN.style, linewidth=1.3, zorder=1)
+        axes.set_xlabel(f"difference in {axis}")
     return sheet
 
 
-def estimators(frame: pd.DataFrame) -> Sheet:
-    """A panel for each policy, all on one scale."""
-    groups = dict(list(frame.groupby("policy", sort=False)))
-    size = 3.7, rows_height(frame.estimator.nunique())
-    sheet = Sheet(list(map(str, groups)), _keys(frame), size=size, left=margin_for(list(frame.estimator)))
+def panels(frame: pd.DataFrame, each: str, label: str, axis: str, one_scale: bool = True) -> Sheet:
+    """A panel for each value in the column `each`, with a row for each `label`."""
+    groups = dict(list(frame.groupby(each, sort=False)))
+    size = 3.7, rows_height(frame[label].nunique())
+    sheet = Sheet(list(map(str, groups)), _keys(frame), size=size, left=margin_for(list(frame[label])))
     for axes, rows in zip(sheet.panels, groups.values(), strict=True):
-        _values(axes, rows, "estimator")
+        _values(axes, rows, label, axis)
     lows, highs = zip(*(axes.get_xlim() for axes in sheet.panels), strict=True)
-    for axes in sheet.panels:
+    for axes in sheet.panels if one_scale else ():
         axes.set_xlim(min(lows), max(highs))
     return sheet
 
@@ -89,13 +93,13 @@ def _keys(frame: pd.DataFrame) -> list[Key]:
     return [key for key, used in zip([OK, UNRELIABLE, TRUTH, LOG], present, strict=True) if used]
 
 
-def _values(axes: Axes, rows: pd.DataFrame, label: str) -> None:
+def _values(axes: Axes, rows: pd.DataFrame, label: str, axis: str) -> None:
     _intervals(axes, rows, label)
     # Policies may have been judged on different logs, so each row has its own stretch of the line.
     edges = [place + side for place in range(len(rows)) for side in (-0.5, 0.5)]
     axes.plot(rows.log_return.repeat(2), edges, **LOG.style, linewidth=1, zorder=1)
     axes.plot(rows.truth, range(len(rows)), **TRUTH.style, markersize=13, markeredgewidth=1.8, zorder=2.5)
-    axes.set_xlabel("discounted return")
+    axes.set_xlabel(axis)
 
 
 def _intervals(axes: Axes, rows: pd.DataFrame, label: str) -> None:

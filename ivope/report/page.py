@@ -16,11 +16,11 @@ from ivope.files import PathLike, atomic_path
 from ivope.report import exports
 from ivope.report.contents import Contents, Table, number
 from ivope.report.documents import contents_of
-from ivope.report.terminal import printable
+from ivope.report.text import printable
 
 MOST_ROWS = 200
 _MEDIA = {"png": "image/png", "svg": "image/svg+xml", "csv": "text/csv;charset=utf-8"}
-_FIGURES = re.compile(r"$|[-+]?(\d|inf)")
+_FIGURES = re.compile(r"(baseline|unknown)?$|[-+]?(\d|inf)")
 
 
 def html(reports: Sequence[Contents], title: str | None = None) -> str:
@@ -59,7 +59,8 @@ def _uri(data: bytes, suffix: str) -> Markup:
 
 def _grid(table: Table) -> dict[str, Any]:
     """A table's cells as text, and which of its columns hold figures."""
-    frame = (table.frame if table.shown is None else table.shown).head(MOST_ROWS)
+    whole = table.frame if table.shown is None else table.shown
+    frame = whole.head(MOST_ROWS)
     columns = [[_cell(value) for value in column] for _, column in frame.items()]
     return {
         "header": list(map(str, frame.columns)),
@@ -68,7 +69,7 @@ def _grid(table: Table) -> dict[str, Any]:
             for index, column in enumerate(columns)
         ],
         "rows": list(zip(*columns, strict=True)),
-        "left_out": len(table.frame) - len(frame),
+        "left_out": len(whole) - len(frame),
     }
 
 

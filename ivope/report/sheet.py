@@ -18,7 +18,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ivope.report.terminal import printable
+from ivope.report.text import printable
 
 INK, GREY, BLUE, AMBER = "#1f2933", "#7b8794", "#1f6fb2", "#c77700"
 COLOURS = [INK, BLUE, "#e08a00", "#1a9469", "#9558b2", "#d1403f", "#45b1d8", "#8c613c", "#e377c2", "#9a9a1f"]

@@ -3,7 +3,9 @@
 import io
 import json
 import math
+import re
 import uuid
+import zlib
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,10 @@ from ivope.report.contents import Contents
 from ivope.report.documents import contents_of, kind_of
 
 MOST_POINTS = 500
+# Rows of outcomes, and of segments, that get keys of their own. Their tables hold them all.
+MOST_PARTS = 500
+_CONFIG = ["gamma", "horizon", "baseline", "margin", "estimator", "grid"]
+_CHOICE = ["winner", "best_guess", "beats_log", "better"]
 _SCORES = ["value", "raw_value", "low", "high", "truth", "error", "seconds", "status"]
 
 
@@ -76,9 +82,9 @@ def _fill(document: dict[str, Any], contents: Contents, run: Any, ours: bool) ->
     import wandb
 
     kind = kind_of(document)
-    config = {key: document[key] for key in ("gamma", "estimator", "grid") if key in document}
+    config = {key: document[key] for key in _CONFIG if document.get(key) is not None}
     run.config.update({"ivope": {"kind": kind} | config | document.get("settings", {})}, allow_val_change=True)
-    artifact = wandb.Artifact(f"ivope-{kind}-{run.id}", type="result")
+    artifact = wandb.Artifact(_artifact_name(kind, run.id), type="result")
     with artifact.new_file("result.json", "w", encoding="utf-8") as file:
         json.dump(document, file)
     run.log_artifact(artifact)
@@ -94,6 +100,12 @@ def _fill(document: dict[str, Any], contents: Contents, run: Any, ours: bool) ->
     run.log(logged)
 
 
+def _artifact_name(kind: str, run_id: str) -> str:
+    """A run's id may hold characters that an artifact's name may not. A checksum keeps such ids apart."""
+    safe = re.sub(r"[^a-zA-Z0-9_.-]", "_", run_id)[:96]
+    return f"ivope-{kind}-{safe}" + f"-{zlib.crc32(run_id.encode()):08x}" * (safe != run_id)
+
+
 def _fill_cell(rows: list[dict[str, Any]], run: Any) -> None:
     named = {f"{row['policy']}/" if "policy" in row else "": row for row in rows}
     _log_curves(run, {f"{name}loss": row.get("curve", []) for name, row in named.items()})
@@ -106,9 +118,17 @@ def _numbers(document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, list[f
         diagnostics = {f"ivope/{name}": value for name, value in document["diagnostics"].items() if value is not None}
         return _scores("ivope/", document) | diagnostics, {"ivope/loss": document["curve"]}
     named = {f"ivope/{row['policy']}/{row['estimator']}/": row for row in document.get("estimates", [])}
-    scores = {key: value for name, row in named.items() for key, value in _scores(name, row).items()}
-    choice = {f"ivope/{key}": document[key] for key in ("winner", "beats_log") if document.get(key) is not None}
-    return scores | choice, {f"{name}loss": row.get("curve", []) for name, row in named.items()}
+    parts = {
+        f"ivope/{row['policy']}/{row['estimator']}/{kind}s/{row[kind]}/": row
+        for kind in ("outcome", "segment")
+        for row in document.get(f"{kind}s", [])[:MOST_PARTS]
+    }
+    scores = {key: value for name, row in (named | parts).items() for key, value in _scores(name, row).items()}
+    scores |= {f"ivope/{key}": document[key] for key in _CHOICE if document.get(key) is not None}
+    for lead in document.get("leads", []):
+        name = f"ivope/{lead['policy']}/lead/"
+        scores |= {name + key: value for key, value in lead.items() if key != "policy" and value is not None}
+    return scores, {f"{name}loss": row.get("curve", []) for name, row in named.items()}
 
 
 def _scores(prefix: str, row: dict[str, Any]) -> dict[str, Any]:

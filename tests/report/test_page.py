@@ -102,11 +102,24 @@ def test_an_exact_answer_is_drawn_at_the_foot_of_the_scale():
     assert "≤1e-05" in drawn.itertext()
 
 
+def test_a_page_has_the_horizon_the_gate_the_outcomes_and_the_segments():
+    shown = Page(page.html([contents_of(documents.selection().to_dict())]))
+    text, files = " ".join(shown.words), shown.downloads
+    assert "over the first 500 steps" in text and "baseline deployed by over 10: new, twin." in text
+    assert {"+40.0 (+10.0%)", "<b>south</b>", "0.04250 to 0.04550"} <= set(shown.words)
+    new = rows_of(files["estimates.csv"])[0]
+    assert [new[key] for key in ("policy", "lead", "lead_percent", "passes")] == ["new", "40.0", "10.0", "True"]
+    cost = rows_of(files["outcomes.csv"])[4]
+    assert [cost[key] for key in ("outcome", "policy", "value", "log_return")] == ["'=cost", "new", "13200.0", "9000.0"]
+    assert [row["segment"] for row in rows_of(files["segments.csv"])] == ["north"] * 4 + ["<b>south</b>"] * 4
+    assert {"crash", "=cost"} <= set(ElementTree.fromstring(files["by-outcome.svg"]).itertext())
+
+
 def test_a_notebook_shows_the_answer_and_the_flags():
     with matplotlib.rc_context({"font.size": 31}):
         shown = Page(documents.evaluation(documents.ODD_NAMES)._repr_html_())
         assert matplotlib.rcParams["font.size"] == 31
-    assert {"<b>x</b>", "88.00 to 92.00", "fqe: Out of bounds."} <= set(shown.words)
+    assert {"<b>x</b>", "88.0 to 92.0", "fqe: Out of bounds."} <= set(shown.words)
     assert [tag for tag, _ in shown.tags].count("img") == 1
 
 

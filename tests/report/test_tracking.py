@@ -82,7 +82,7 @@ def test_a_run_holds_the_result_and_nothing_of_the_machine(offline, tmp_path, mo
     (saved,) = saved_runs(tmp_path)
     last = saved.history[-1]
     assert (saved.run.project, saved.run.job_type) == ("trial", "evaluation")
-    assert saved.config["ivope"] == {"kind": "evaluation", "gamma": 0.99, "seed": 7}
+    assert saved.config["ivope"] == {"kind": "evaluation", "gamma": 0.99, "margin": 0, "seed": 7}
     assert [step["ivope/new/fqe/loss"] for step in saved.history[:-1]] == [3, 2, 1, 0.5]
     assert [last[f"ivope/new/auto/{key}"] for key in ("low", "value", "high", "status")] == [88, 90, 92, "ok"]
     table = json.loads((saved.path.parent / "files" / last["ivope/tables/estimates.path"]).read_text())
@@ -106,6 +106,36 @@ def test_a_callers_run_stays_open(offline, tmp_path):
     assert (ours["ivope/winner"], later["later"], later["_step"]) == ("new", 1, 1)
     assert [step["ivope/loss"] for step in runs["trial"].history[:-1]] == [4, 2, 1]
     assert runs["trial"].history[-1]["ivope/first_stage_f"] == 4.5
+
+
+def test_a_run_of_any_id_gets_the_gate_and_the_outcomes(offline, tmp_path):
+    with wandb.init(id="lr=0.1 (方)+" + "x" * 50, settings={"x_disable_stats": True, "x_disable_meta": True}) as run:
+        documents.selection().log_wandb(run=run)
+
+    (saved,) = saved_runs(tmp_path)
+    (step,) = saved.history
+    assert {"horizon": 500, "baseline": "deployed", "margin": 10}.items() <= saved.config["ivope"].items()
+    assert (step["ivope/better"], step["ivope/best_guess"], step["ivope/new/lead/percent"]) == (True, "bold", 10)
+    assert step["ivope/new/dr/outcomes/crash/value"] == pytest.approx(0.044)
+    assert step["ivope/new/dr/segments/north/low"] == pytest.approx(433.5)
+    assert "result" in [artifact.type for artifact in saved.of("artifact")]
+
+
+@pytest.mark.parametrize("context", [{"SWEEP_ID": "sweep"}, {"LAUNCH": "true"}])
+def test_a_sweeps_trial_is_left_alone(context, offline, tmp_path, monkeypatch):
+    for name, value in (context | {"RUN_ID": "trial", "PROJECT": "theirs", "NAME": "mine", "RESUME": "allow"}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    log_document(documents.regression(0) | {"curve": []}, project="ours")
+    with wandb.init(settings={"x_disable_stats": True, "x_disable_meta": True}) as run:
+        log_document(documents.regression(0) | {"curve": []}, project="ours")
+        run.log({"later": 1})
+
+    runs = saved_runs(tmp_path)
+    (theirs,) = [saved for saved in runs if saved.run.run_id == "trial"]
+    assert (theirs.run.project, theirs.run.sweep_id) == ("theirs", context.get("SWEEP_ID", ""))
+    assert not any(key.startswith("ivope") for step in theirs.history for key in step) and not theirs.of("artifact")
+    ours = [(saved.run.project, saved.run.sweep_id, saved.run.display_name) for saved in runs if saved is not theirs]
+    assert ours == [("ours", "", "")] * 2
 
 
 def test_a_grids_cells_are_grouped(offline, tmp_path):
