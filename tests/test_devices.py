@@ -11,7 +11,7 @@ import torch
 import ivope
 from ivope.bench.designs.causal import low_dimensional
 from ivope.bench.designs.sparse import SparseDesign
-from ivope.numerics.devices import GPU_NUMBERS, device_named
+from ivope.numerics.devices import GPU_NUMBERS, device_named, on_device
 from ivope.ope.evaluators.names import METHODS
 from tests.pretend_gpu import GPU, Generator, PretendGpu
 from tests.problems import Chain, Regulator
@@ -77,10 +77,25 @@ def test_nonlinear_regression(gpu, monkeypatch, tmp_path, kind, start):
     np.testing.assert_allclose(loaded.predict(**sample.test), fit.predict(**sample.test), atol=1e-5)
 
 
-def test_auto_takes_the_gpu_only_for_large_data(monkeypatch):
-    for name, value in {"is_available": True, "device_count": 1, "current_device": 0}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+def test_auto_takes_the_gpu_only_for_large_data(gpu):
     assert [device_named("auto", size).type for size in (1000, GPU_NUMBERS)] == ["cpu", "cuda"]
+
+
+def test_auto_goes_back_to_the_cpu(gpu):
+    def work(device):
+        if device.type == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return "done"
+
+    assert on_device("auto", GPU_NUMBERS, work) == "done"
+    with pytest.raises(torch.OutOfMemoryError):
+        on_device("cuda", GPU_NUMBERS, work)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU must be one that does not work")
+def test_a_listed_gpu_is_not_touched_by_a_check_nor_taken_unless_it_works(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert device_named("cuda") == GPU and device_named("auto", GPU_NUMBERS).type == "cpu"
 
 
 def test_running_out_of_device_memory_is_explained(monkeypatch):

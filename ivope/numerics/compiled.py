@@ -17,7 +17,11 @@ def kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
     def compiled() -> Any:
         import numba
 
-        return numba.njit(loop, nogil=True, cache=True, fastmath={"reassoc", "contract"})
+        jit = functools.partial(numba.njit, loop, nogil=True, fastmath={"reassoc", "contract"})
+        try:
+            return jit(cache=True)
+        except RuntimeError:  # no folder is writable
+            return jit()
 
     return functools.wraps(loop)(lambda *arguments: compiled()(*arguments))
 

@@ -1,10 +1,15 @@
 """Checks on the settings that every fit takes."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from numbers import Integral
+from typing import TypeVar
 
 import torch
 
 from ivope.errors import InputError, unknown
+
+T = TypeVar("T")
 
 # On less data than this, steps are bound by the time to start each operation, which is longer on a GPU.
 GPU_NUMBERS = 5 * 10**7
@@ -12,16 +17,36 @@ OUT_OF_MEMORY = "the GPU ran out of memory. Use device cpu, fewer rows or polici
 
 
 def device_named(name: str | torch.device, numbers: int = 0) -> torch.device:
-    """`auto` is a GPU only if there is one and the data hold enough `numbers`."""
+    """`auto` is a GPU only if the data hold enough `numbers` and one works. Only that trial initialises CUDA."""
     name = str(name)
     if name == "auto":
-        name = "cuda" if numbers >= GPU_NUMBERS and torch.cuda.is_available() else "cpu"
+        name = "cuda" if numbers >= GPU_NUMBERS and _gpu_works() else "cpu"
     kind, colon, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
         raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:N"])
     if kind == "cuda" and int(index or 0) >= (found := torch.cuda.device_count()):
         raise InputError(f"device {name!r} is not available: torch finds {found or 'no'} CUDA GPU; choose cpu or auto")
-    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
+    if name == "cuda":
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return torch.device(name)
+
+
+def on_device(name: str | torch.device, numbers: int, work: Callable[[torch.device], T]) -> T:
+    """`work` on the device named. If `auto` took a GPU and the work fails there, it is done again on the CPU."""
+    device = device_named(name, numbers)
+    if str(name) == "auto" and device.type == "cuda":
+        with suppress(RuntimeError):  # which running out of memory, and every other CUDA error, is
+            return work(device)
+        device = torch.device("cpu")
+    return work(device)
+
+
+def _gpu_works() -> bool:
+    """A GPU that torch lists may be full, too old for its build, or out of reach in a forked process."""
+    try:
+        return torch.cuda.device_count() > 0 and float(torch.eye(2, device=torch.device("cuda")).square().sum()) == 2
+    except (RuntimeError, AssertionError):
+        return False
 
 
 def checked_seed(seed: object) -> int:

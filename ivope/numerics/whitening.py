@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import spread_rows
 
 SAMPLE_ROWS = 100_000
+# The principal components that stand for an image. No other column is ever cut.
 MAX_DIMENSIONS = 64
+# More columns than this are only standardised, as their principal axes cost too much.
+MOST_ROTATED = 512
 # Variances of principal components, after each column is standardised.
 NULL_VARIANCE = 1e-9
 VARIANCE_FLOOR = 0.02
@@ -16,34 +20,48 @@ VARIANCE_FLOOR = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Whitener:
-    """An affine map onto the leading principal components of the standardised columns.
-
-    A `matrix` of one axis stands for a diagonal one.
-    """
+    """The affine map (points - mean) @ matrix. A `matrix` of one axis stands for a diagonal one."""
 
     mean: np.ndarray
     matrix: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray, pixels: np.ndarray | None = None) -> "Whitener":
-        """Columns marked in `pixels` share one scale, so that a background's faint noise stays faint."""
-        width = points.shape[1]
+    def standardising(cls, points: np.ndarray, one_unit: bool = False) -> "Whitener":
+        """Each column to mean 0 and variance 1, or to 0 if it is constant.
+
+        With `one_unit` all share the largest scale, so that the faint noise of an image's background stays faint.
+        """
         mean = points.mean(0, dtype=np.float64)
-        squares = sum(np.square(points[part] - mean).sum(0) for part in chunks(len(points), width))
+        variance = np.sum([np.square(points[part] - mean).sum(0) for part in chunks(*points.shape)], 0) / len(points)
         varies = points.max(0) > points.min(0)
-        floor = VARIANCE_FLOOR
-        if pixels is not None and pixels.any():
-            squares, floor = np.where(pixels, np.max(squares, where=pixels, initial=0), squares), 1.0
-        inverse_scale = varies / np.where(varies, np.sqrt(squares / len(points)), 1)
-        sample = (points[spread_rows(len(points), min(SAMPLE_ROWS, 2**24 // width))] - mean) * inverse_scale
-        if width <= len(sample):
-            variance, axes = np.linalg.eigh(sample.T @ sample / len(sample))
-        else:
-            variance, rows = np.linalg.eigh(sample @ sample.T / len(sample))
-            axes = sample.T @ rows / np.sqrt(np.maximum(variance, NULL_VARIANCE) * len(sample))
-        keep = np.argsort(-variance)[: np.clip((variance > NULL_VARIANCE).sum(), 1, MAX_DIMENSIONS)]
+        return cls(mean, varies / np.sqrt(np.where(varies, variance.max() if one_unit else variance, 1)))
+
+    @classmethod
+    def of(cls, points: np.ndarray, pixels: np.ndarray | None = None) -> "Whitener":
+        """Onto every principal component of the standardised columns, but only the leading ones of the `pixels`."""
+        if pixels is None or not pixels.any():
+            return cls._of_numbers(points)
+        image, variance = principal_axes(points, MAX_DIMENSIONS, one_unit=True, columns=pixels)
+        mean, matrix = np.zeros(len(pixels)), np.zeros((len(pixels), image.size))
+        mean[pixels], matrix[pixels] = image.mean, image.matrix / np.sqrt(np.maximum(variance, 1.0))
+        if pixels.all():
+            return cls(mean, matrix)
+        rest = cls._of_numbers(points[:, ~pixels])
+        beside = np.zeros((len(pixels), rest.size))
+        mean[~pixels], beside[~pixels] = rest.mean, rest.matrix if rest.matrix.ndim == 2 else np.diag(rest.matrix)
+        return cls(mean, np.hstack([beside, matrix]))
+
+    @classmethod
+    def _of_numbers(cls, points: np.ndarray) -> "Whitener":
+        standard, width = cls.standardising(points), points.shape[1]
+        if width > MOST_ROTATED:
+            return standard
+        sample = (points[spread_rows(len(points), min(SAMPLE_ROWS, 2**24 // width))] - standard.mean) * standard.matrix
+        variance, axes = np.linalg.eigh(sample.T @ sample / len(sample))
+        keep = np.argsort(-variance)[: max(1, (variance > NULL_VARIANCE).sum())]
         # The floor keeps nearly null directions, which are mostly noise, from being blown up.
-        return cls(mean, inverse_scale[:, None] * axes[:, keep] / np.sqrt(np.maximum(variance[keep], floor)))
+        sizes = np.sqrt(np.maximum(variance[keep], VARIANCE_FLOOR))
+        return cls(standard.mean, standard.matrix[:, None] * axes[:, keep] / sizes)
 
     @property
     def size(self) -> int:
@@ -51,8 +69,22 @@ class Whitener:
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         """`[n, d]` to float32 `[n, size]`."""
-        white = np.empty((len(points), self.size), np.float32)
+        whitened = np.empty((len(points), self.size), np.float32)
         for part in chunks(len(points), points.shape[1]):
             centred = points[part] - self.mean
-            white[part] = centred @ self.matrix if self.matrix.ndim == 2 else centred * self.matrix
-        return white
+            whitened[part] = centred @ self.matrix if self.matrix.ndim == 2 else centred * self.matrix
+        return whitened
+
+
+def principal_axes(
+    points: np.ndarray, count: int, one_unit: bool, columns: np.ndarray | slice = slice(None)
+) -> tuple[Whitener, np.ndarray]:
+    """The map onto at most `count` leading principal components of the standardised `columns`, and their variances."""
+    sample = points[spread_rows(len(points), min(20_000, 2**26 // points.shape[1]))][:, columns]
+    standard = Whitener.standardising(sample, one_unit)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        _, sizes, axes = torch.svd_lowrank(torch.from_numpy(standard(sample)), min(count + 16, *sample.shape), niter=2)
+    kept = max(1, min(count, int((sizes > 1e-4 * sizes[0]).sum())))
+    variance = sizes[:kept].double().square().numpy() / len(sample)
+    return Whitener(standard.mean, standard.matrix[:, None] * axes[:, :kept].numpy()), variance

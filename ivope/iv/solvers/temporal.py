@@ -10,6 +10,7 @@ from ivope.iv.scaled import Part, Scaled, batches
 from ivope.nn.networks import Encoder, Networks
 from ivope.nn.optimizers import Soap
 from ivope.numerics.chunks import floats
+from ivope.numerics.threads import threads_for
 
 
 def new_networks(
@@ -45,13 +46,14 @@ def temporal_networks(
     stream = batches(problems, batch, generator)
     low, high = floats(np.array([scaled.bounds for scaled in problems]), generator.device).T[..., None, None]
     optimizer, losses = Soap(networks.layers, rate, steps), []
-    for _ in progress.steps("temporal differences", steps):
-        (first, *others), _, y = next(stream)
-        with torch.no_grad():
-            target = y - sum((networks(points).clamp(low, high) * weights).sum(2) for points, weights in others)
-        loss = ((networks(first.points) * first.coefficients).sum(2) - target).square().mean(1)
-        optimizer.descend(loss.sum())
-        losses.append(loss.detach())
+    with threads_for(len(problems) * batch * width**2):
+        for _ in progress.steps("temporal differences", steps):
+            (first, *others), _, y = next(stream)
+            with torch.no_grad():
+                target = y - sum((networks(points).clamp(low, high) * weights).sum(2) for points, weights in others)
+            loss = ((networks(first.points) * first.coefficients).sum(2) - target).square().mean(1)
+            optimizer.descend(loss.sum())
+            losses.append(loss.detach())
     return networks, loss_curves(losses, len(problems))
 
 

@@ -10,8 +10,7 @@ import torch
 
 from ivope.iv import nystrom, orthonormal
 from ivope.numerics.chunks import chunks, in_chunks
-from ivope.numerics.sampling import generator_for, spread_rows
-from ivope.numerics.whitening import MAX_DIMENSIONS, Whitener
+from ivope.numerics.whitening import MAX_DIMENSIONS, Whitener, principal_axes
 from ivope.regression.data.encoding import dense
 
 # Up to this many columns keep their own axes, so that a kernel can have a length for each.
@@ -42,13 +41,15 @@ class OnDense:
 
 
 def standardiser(values: np.ndarray, shape: tuple[int, ...]) -> Whitener:
-    if values.shape[1] <= FEW_COLUMNS:
-        mean, scale = _moments(values, False)
-        return Whitener(mean, np.diag(scale)[:, (scale > 0) | (not scale.any())])
-    mean, axes = _components(values, shape, MAX_DIMENSIONS)
-    # Together the components count for as much as a few columns, and each in proportion to its spread.
-    spread = np.std((values[spread_rows(len(values), 2000)] - mean) @ axes, axis=0)
-    return Whitener(mean, axes * (FEW_COLUMNS / max(np.square(spread).sum(), 1e-300)) ** 0.5)
+    """Columns keep their own axes, and only an image is reduced. Together they count for as much as a few columns."""
+    if values.shape[1] > FEW_COLUMNS and _is_image(values, shape):
+        image, variance = principal_axes(values, MAX_DIMENSIONS, one_unit=True)
+        return Whitener(image.mean, image.matrix * (FEW_COLUMNS / max(variance.sum(), 1e-300)) ** 0.5)
+    standard = Whitener.standardising(values)
+    scale = standard.matrix
+    if len(scale) > FEW_COLUMNS:
+        return Whitener(standard.mean, scale * (FEW_COLUMNS / max(np.count_nonzero(scale), FEW_COLUMNS)) ** 0.5)
+    return Whitener(standard.mean, np.diag(scale)[:, (scale > 0) | (not scale.any())])
 
 
 def reducer(x: np.ndarray, shape: tuple[int, ...], z: np.ndarray, y: np.ndarray) -> tuple[Whitener, bool]:
@@ -59,8 +60,8 @@ def reducer(x: np.ndarray, shape: tuple[int, ...], z: np.ndarray, y: np.ndarray)
     """
     some = np.random.default_rng(0).permutation(len(x))[:REDUCTION_ROWS]
     count = max(2, min(COMPONENTS, len(some) // 12))
-    mean, axes = _components(x, shape, count)
-    scores = Whitener(mean, axes)(x[some]).astype(np.float64)
+    components, _ = principal_axes(x, count, one_unit=_is_image(x, shape))
+    mean, axes, scores = components.mean, components.matrix, components(x[some]).astype(np.float64)
     scores -= scores.mean(0)
     variance, turn = np.linalg.eigh(scores.T @ scores / len(some))
     variance = variance.clip(min=1e-9 * variance[-1])
@@ -115,29 +116,10 @@ def _smooth_functions(z: np.ndarray, count: int) -> np.ndarray:
     return in_chunks(orthonormal(nystrom(points, count).raw, points, count + 1), points)[:, 1:].double().numpy()
 
 
-def _moments(values: np.ndarray, pixels: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean, and its inverse spread, or 0 if it has none. Pixels share one unit."""
-    mean = values.mean(0, dtype=np.float64)
-    variance = np.sum([np.square(values[part] - mean).sum(0) for part in chunks(*values.shape)], 0) / len(values)
-    varies = values.max(0) > values.min(0)
-    return mean, varies / np.sqrt(np.where(varies, variance.max() if pixels else variance, 1))
-
-
-def _components(values: np.ndarray, shape: tuple[int, ...], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean, and the leading principal axes of the standardised columns, by subspace iteration."""
-    values = values[spread_rows(len(values), min(REDUCTION_ROWS, 2**26 // values.shape[1]))]
-    mean, scale = _moments(values, len(shape) > 1 or _is_image(values))
-    standard = torch.from_numpy(Whitener(mean, scale)(values))
-    basis = torch.randn(values.shape[1], min(count + 16, *values.shape), generator=generator_for(0, standard.device))
-    for _ in range(3):
-        basis = torch.linalg.qr(standard.T @ (standard @ basis)).Q
-    _, sizes, turn = torch.linalg.svd((standard @ basis).double(), full_matrices=False)
-    kept = max(1, min(count, int((sizes > 1e-4 * sizes[0]).sum())))
-    return mean, scale[:, None] * (basis.double() @ turn[:kept].T).numpy()
-
-
-def _is_image(values: np.ndarray) -> bool:
-    """Whether the rows are flattened squares, in which a pixel is like the one below it."""
+def _is_image(values: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Whether the rows are grids, or flattened squares in which a pixel is like the one below it."""
+    if len(shape) > 1:
+        return True
     side = math.isqrt(values.shape[1])
     if side < 8 or side**2 != values.shape[1]:
         return False
