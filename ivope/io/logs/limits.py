@@ -8,18 +8,30 @@ from pathlib import Path
 from ivope.errors import InputError
 from ivope.io.logs.options import Options, spelled
 
+MAX_MODEL_BYTES = 2e9
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def machine_memory() -> float:
-    """Bytes of memory, or the container's limit if that is lower. Infinite where neither can be found."""
+    """Bytes of memory, or the container's or this process's limit if lower. Infinite where none can be found."""
     limits = [math.inf]
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for path in _CONTAINER_LIMITS:
         with suppress(ValueError, OSError):
             limits.append(int(Path(path).read_text()))
+    with suppress(ImportError):
+        import resource
+
+        caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        limits += [cap for cap in caps if cap != resource.RLIM_INFINITY]
     return min(limits)
+
+
+def check_model_size(size: int, subject: str) -> None:
+    limit = min(MAX_MODEL_BYTES, machine_memory() / 4)  # the bytes, the tensors and the network are held at once
+    if size > limit:
+        raise InputError(f"{subject} {size / 1e9:.3g} GB, and the limit is {limit / 1e9:.3g} GB")
 
 
 class Budget:
@@ -35,7 +47,7 @@ class Budget:
         declared = f"it declares at least {size / 1e9:,.3g} GB of data"
         if 2 * size > self._memory:
             raise InputError(
-                f"{declared}, loading needs twice that, and this machine has {self._memory / 1e9:.3g} GB of memory; "
+                f"{declared}, loading needs twice that, and there are {self._memory / 1e9:.3g} GB of memory to use; "
                 "export fewer episodes"
             )
         raise InputError(

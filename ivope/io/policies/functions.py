@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
+from ivope.io.policies.graphs import Graph
 from ivope.io.policies.normalisation import Statistics
 from ivope.ope.data.observations import Observations
 from ivope.ope.data.policies import Act, Declared, as_numbers, takes_rng
+from ivope.ope.data.transitions import Transitions
 
 
 class Adapted(Declared):
@@ -29,6 +31,10 @@ class Adapted(Declared):
         output = self.act(obs, rng=rng or np.random.default_rng()) if self._takes_rng else self.act(obs)
         return self._probabilities(as_numbers(output).astype(np.float64)) if self.scores else output
 
+    def check(self, data: Transitions) -> None:
+        if isinstance(self.act, Graph) and not self.scores:
+            self.act.check_units(data, self)
+
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         if scores.ndim != 2 or scores.shape[1] < 2:
             raise InputError(f"scores need one column for each action, but the output has shape {scores.shape}")
@@ -41,7 +47,7 @@ class Adapted(Declared):
 
 def is_function_spec(source: Any) -> bool:
     """Whether `source` reads as `package.module:name`, and is not the name of a file."""
-    if not isinstance(source, str) or source.endswith((".zip", ".onnx")) or os.path.exists(source):
+    if not isinstance(source, str) or source.endswith((".zip", ".onnx", ".pt2")) or os.path.exists(source):
         return False
     module, _, name = source.partition(":")
     return all(word.isidentifier() for word in (*module.split("."), *name.split(".")))

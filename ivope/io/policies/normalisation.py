@@ -5,7 +5,7 @@ SB3 saves them apart from the checkpoint, and a policy that lacks them acts wron
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Statistics:
     moments: dict[str, tuple[np.ndarray, np.ndarray]]
     clip: float
     source: str
+    frames: int = 1  # observations lie side by side along the last axis, as `VecFrameStack` lays them
 
     @classmethod
     def given(cls, source: Any) -> "Statistics | None":
@@ -52,20 +53,38 @@ class Statistics:
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{name} is an incomplete VecNormalize: {error}") from None
 
+    def for_shapes(self, shapes: dict[str, tuple[int, ...]]) -> "Statistics":
+        """These statistics for a network with these inputs, which may be stacks of the frames that were normalised."""
+        for key, (mean, _) in self.moments.items():
+            if mean.ndim and len(shapes.get(key, ())) == mean.ndim:
+                stacked = replace(self, frames=shapes[key][-1] // mean.shape[-1])
+                if stacked.shapes.items() <= shapes.items():
+                    return stacked
+        return self
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {key: mean.shape for key, (mean, _) in self.moments.items()}
+        return {key: (*shape[:-1], shape[-1] * self.frames) if shape else () for key, shape in shapes.items()}
+
     def fits(self, obs: Observations) -> bool:
-        arrays = parts(obs)
-        return all(key in arrays and arrays[key].shape[1:] == mean.shape for key, (mean, _) in self.moments.items())
+        return self.shapes.items() <= {key: part.shape[1:] for key, part in parts(obs).items()}.items()
 
     def normalise(self, obs: Observations) -> Observations:
         if not self.fits(obs):
-            wanted = {key: mean.shape for key, (mean, _) in self.moments.items()}
+            wanted = self.shapes
             raise InputError(
                 f"the statistics in {self.source} are for observations of shape {wanted.get('', wanted)}, "
                 f"but these have shape {observation_shape(obs)}"
             )
         scaled = dict(parts(obs))
         for key, (mean, deviation) in self.moments.items():
-            scaled[key] = np.clip((scaled[key] - mean) / deviation, -self.clip, self.clip).astype(np.float32)
+            frames = np.stack(np.split(scaled[key], self.frames, axis=-1))  # [frame, n, ...], oldest first
+            normalised = np.clip((frames - mean) / deviation, -self.clip, self.clip).astype(np.float32)
+            # The zeros before an episode's first frame were put there after normalising.
+            blank = ~frames[:-1].any(axis=tuple(range(2, frames.ndim)))
+            normalised[:-1][np.logical_and.accumulate(blank)] = 0
+            scaled[key] = np.concatenate(normalised, axis=-1)
         return scaled if isinstance(obs, dict) else scaled[""]
 
 

@@ -20,11 +20,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from ivope.errors import InputError
 from ivope.io import pickles
-from ivope.io.logs.limits import machine_memory
+from ivope.io.logs.limits import check_model_size
 from ivope.io.policies.functions import importing_from_current_folder
 from ivope.io.policies.training_trace import TrainingTrace
-
-MAX_BYTES = 2e9
 
 _STOCK_CLASSES = {
     f"{kind.__module__}.{kind.__name__}": kind
@@ -70,7 +68,8 @@ def read(path: str, trust: bool) -> Checkpoint:
         gamma, rate = (
             None if data.get(key) is None else float(_unpickled(data, key)) for key in ("gamma", "exploration_rate")
         )
-        trace = TrainingTrace(last[0], last[1], "buffer_size" not in data, network.observation_space)
+        trained = bool(data.get("num_timesteps")) and "_last_original_obs" in data
+        trace = TrainingTrace(last[0], last[1], "buffer_size" not in data, network.observation_space, trained)
         return Checkpoint(network, gamma, rate, trace)
     except _CustomCode as need:
         raise InputError(
@@ -87,7 +86,7 @@ def read(path: str, trust: bool) -> Checkpoint:
 
 def _contents(path: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     if path.endswith((".pt", ".pth")):
-        raise InputError("torch files are not read; build the module in Python and give module:name, or export to ONNX")
+        raise InputError("pickled torch files are not read; give module:name, or export the module to ONNX or .pt2")
     with zipfile.ZipFile(path) as archive:
         _check_size([archive.getinfo("data"), archive.getinfo("policy.pth")])
         data, saved = json.loads(archive.read("data")), io.BytesIO(archive.read("policy.pth"))
@@ -101,10 +100,7 @@ def _contents(path: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
 
 
 def _check_size(members: list[zipfile.ZipInfo]) -> None:
-    size = sum(member.file_size for member in members)
-    limit = min(MAX_BYTES, machine_memory() / 4)  # the bytes, the tensors and the network are held at once
-    if size > limit:
-        raise InputError(f"it unpacks to {size / 1e9:.3g} GB, and the limit is {limit / 1e9:.3g} GB")
+    check_model_size(sum(member.file_size for member in members), "it unpacks to")
 
 
 def _network(data: dict[str, Any], weights: dict[str, torch.Tensor], trust: bool) -> BasePolicy:
@@ -215,9 +211,9 @@ def _space(saved: Any) -> spaces.Space:
         case "Box":
             return spaces.Box(saved.low, saved.high, dtype=saved.dtype)
         case "Discrete":
-            return spaces.Discrete(int(saved.n))
+            return spaces.Discrete(int(saved.n), start=int(getattr(saved, "start", 0)))
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(saved.nvec)
+            return spaces.MultiDiscrete(saved.nvec, start=getattr(saved, "start", None))
         case "MultiBinary":
             return spaces.MultiBinary(saved.n)
         case "Dict":  # given as pairs, since Gymnasium would sort a dict, and the order is that of the network's inputs

@@ -20,20 +20,20 @@ class TrainingTrace:
     """A model's `_last_obs` (`seen`) and `_last_original_obs` (`original`), with one row for each environment.
 
     An on-policy model has `original` only under `VecNormalize`. An off-policy one always has it: under `VecNormalize`
-    it is the raw form of `seen`, and otherwise it is the observation one step earlier.
+    it is the raw form of `seen`, and otherwise it is the observation one step earlier. Loading a model with an
+    environment clears `seen` and keeps `original`.
     """
 
     seen: Observations | None
     original: Observations | None
     on_policy: bool
     space: Any
+    trained: bool = False
 
     def normalised(self) -> bool | None:
         """None where the trace alone cannot tell."""
-        if self.seen is None:
-            return None
         if self.original is None:
-            return False
+            return False if self.trained or self.seen is not None else None
         if self.on_policy:
             return True
         for key, seen, original in self._pairs():
@@ -47,7 +47,7 @@ class TrainingTrace:
     def contradicts(self, statistics: Statistics) -> bool:
         """Whether the model evidently did not see observations through these statistics."""
         if self.original is None:
-            return self.seen is not None and bool(statistics.moments)
+            return self.normalised() is False and bool(statistics.moments)
         if not statistics.fits(self.original):
             return True
         if self.normalised():

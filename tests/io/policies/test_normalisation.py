@@ -4,7 +4,7 @@ import pytest
 from stable_baselines3 import A2C, DQN, TD3
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from ivope import InputError
 from ivope.io.policies import load_policy, named_policies
@@ -88,6 +88,37 @@ def test_each_of_a_callbacks_checkpoints_gets_its_own_statistics(algorithm, tmp_
 def test_a_model_reloaded_without_its_environment_is_an_error(tmp_path):
     with pytest.raises(InputError, match="statistics are missing"):
         load_policy(A2C.load(save(trained(A2C), tmp_path, "a.zip")))
+
+
+def test_a_zip_that_was_loaded_and_saved_again_still_needs_its_statistics(tmp_path):
+    model = trained(A2C)
+    again = A2C.load(save(model, tmp_path, "a.zip"), env=model.env)
+    for source in (save(again, tmp_path, "b.zip"), A2C.load(tmp_path / "a.zip", env=make_vec_env("CartPole-v1"))):
+        with pytest.raises(InputError, match="statistics are missing"):
+            load_policy(source)
+    assert np.array_equal(load_policy(save(again, tmp_path, "b.zip", "vecnormalize.pkl"))(OBS), expected(model))
+
+    raw = trained(A2C, normalise=False)
+    path = save(A2C.load(save(raw, tmp_path, "c.zip"), env=raw.env), tmp_path, "d.zip")
+    assert np.array_equal(load_policy(path)(OBS), raw.predict(OBS, deterministic=True)[0])
+
+
+def test_frames_stacked_after_normalising(tmp_path):
+    normalised = VecNormalize(make_vec_env("Pendulum-v1", seed=0))
+    model = A2C("MlpPolicy", VecFrameStack(normalised, 3), seed=0).learn(50)
+    model.save(tmp_path / "a.zip")
+    normalised.save(tmp_path / "vecnormalize.pkl")
+    normalised.training = False
+    normalised.venv.seed(5)
+    twin = gymnasium.wrappers.FrameStackObservation(gymnasium.make("Pendulum-v1"), 3, padding_type="zero")
+    seen, raw, act = model.env.reset(), twin.reset(seed=5)[0], load_policy(tmp_path / "a.zip")
+    for _ in range(5):
+        action = model.predict(seen, deterministic=True)[0]
+        for ours in (act(raw[None]), act(raw.reshape(1, -1)), load_policy(model)(raw[None])):
+            np.testing.assert_allclose(ours, action, rtol=1e-4)
+        seen, raw = model.env.step(action)[0], twin.step(action[0])[0]
+    with pytest.raises(InputError, match=r"FrameStackObservation\(env, 3"):
+        act(raw[:1])
 
 
 def test_a_neighbours_statistics_are_never_applied(model, tmp_path):

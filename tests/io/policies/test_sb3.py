@@ -20,7 +20,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from ivope import InputError
 from ivope.io import pickles
-from ivope.io.policies import load_policy, named_policies, sb3_zip
+from ivope.io.logs import limits
+from ivope.io.policies import load_policy, named_policies
 from ivope.io.recorder import collect
 
 VECTOR = spaces.Box(-3, 3, (5,))
@@ -128,6 +129,41 @@ def test_stochastic_discrete_forms_give_the_models_probabilities(tmp_path):
     assert np.allclose(load_policy(dqn, epsilon=0.2)(obs), expected)
 
 
+@pytest.mark.parametrize("algorithm", [PPO, MaskablePPO])
+@pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)], ids=str)
+def test_each_component_of_an_action_is_sampled_as_in_predict(algorithm, space, tmp_path):
+    model, obs = build(algorithm, actions=space), sample(VECTOR, 1).repeat(10_000, axis=0)
+    ours = load_policy(saved(model, tmp_path), stochastic=True)(obs, rng=np.random.default_rng(0))
+    for value in range(3):
+        assert np.allclose((ours == value).mean(0), (model.predict(obs)[0] == value).mean(0), atol=0.025)
+
+
+def test_masks_come_from_a_function_or_from_the_observation(tmp_path):
+    def allowed(obs):
+        return np.arange(4) % 2 == (obs[:, :1] > 0)
+
+    model, obs = build(MaskablePPO), sample(VECTOR)
+    path, masked = saved(model, tmp_path), model.predict(obs, deterministic=True, action_masks=allowed(obs))[0]
+    assert np.array_equal(load_policy(path, masks=allowed)(obs), masked)
+    assert np.array_equal(load_policy(path, masks="legal")({"state": obs, "legal": allowed(obs)}), masked)
+    assert np.array_equal(load_policy(path, masks=allowed, stochastic=True)(obs) > 1e-9, allowed(obs))
+    unmasked = load_policy(path)
+    assert np.array_equal(unmasked(obs), model.predict(obs, deterministic=True)[0]) and "no masks" in unmasked.notes[0]
+    assert not np.array_equal(unmasked(obs), masked)
+    with pytest.raises(InputError, match=r"give shape \(64, 4\)"):
+        load_policy(path, masks=lambda obs: allowed(obs)[:, :3])(obs)
+
+    model = build(MaskablePPO, spaces.Dict(x=VECTOR, action_mask=spaces.MultiBinary(4)), policy="MultiInputPolicy")
+    both = {"x": obs, "action_mask": allowed(obs)}
+    masked = model.predict(both, deterministic=True, action_masks=allowed(obs))[0]
+    assert np.array_equal(load_policy(saved(model, tmp_path))(both), masked)
+
+
+def test_a_recurrent_policy_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is recurrent"):
+        load_policy(saved(build(RecurrentPPO, policy="MlpLstmPolicy", lstm_hidden_size=4), tmp_path))
+
+
 def test_loading_and_acting_leave_random_state_and_the_model_alone(tmp_path):
     model = build(SAC, actions=FORCE, options={"use_sde": True, "gamma": 0.9})
     path = saved(model, tmp_path)
@@ -206,7 +242,7 @@ def test_damaged_and_oversized_files_are_named(tmp_path, monkeypatch):
             load_policy(tmp_path / name)
     with pytest.raises(InputError, match="larger network"):
         load_policy(rewritten(path, {"policy_kwargs": {"net_arch": [10**5, 10**5]}}))
-    monkeypatch.setattr(sb3_zip, "MAX_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_MODEL_BYTES", 1000)
     monkeypatch.delattr(zipfile.ZipFile, "read")
     with pytest.raises(InputError, match="the limit is"):
         load_policy(path)
