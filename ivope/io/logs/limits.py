@@ -47,7 +47,7 @@ class Budget:
         declared = f"it declares at least {size / 1e9:,.3g} GB of data"
         if 2 * size > self._memory:
             raise InputError(
-                f"{declared}, loading needs twice that, and there are {self._memory / 1e9:.3g} GB of memory to use; "
+                f"{declared}, loading needs twice that, and this machine has {self._memory / 1e9:.3g} GB for it; "
                 "export fewer episodes"
             )
         raise InputError(
