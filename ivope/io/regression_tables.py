@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from ivope.errors import InputError
-from ivope.io.logs import cells
 from ivope.io.logs.limits import Budget
-from ivope.io.logs.names import listed, plain
 from ivope.io.logs.options import Options, spelled
-from ivope.io.logs.tables import is_text, parquet_bytes
-from ivope.io.logs.text import read_cells
+from ivope.io.tables import cells
+from ivope.io.tables.arrow import is_text, parquet_bytes
+from ivope.io.tables.names import listed, plain
+from ivope.io.tables.text import read_cells
 from ivope.regression.data.categories import is_list, is_number, mostly_numbers
 
 BATCH_CELLS = 2**23
@@ -34,7 +34,9 @@ class TableReader:
     def tables(self, path: Path, is_parquet: bool, budget: Budget | None) -> Iterator[pa.Table]:
         """The wanted columns, as numbers or categories. `budget` counts what the caller will hold."""
         if not is_parquet:
-            table, separator = read_cells(path, self.options, list(self.wanted["y"]), spelled("y"))
+            table, separator = read_cells(
+                path, self.options.encoding, Budget(self.options), list(self.wanted["y"]), spelled("y")
+            )
             table = table.select(self._columns(table.column_names))
             if budget:
                 budget.spend(table.nbytes)

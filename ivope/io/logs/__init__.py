@@ -116,7 +116,7 @@ def _read_path(path: Path, options: Options) -> "Steps":
     opening = opening_bytes(path)
     if opening.startswith(b"\x93NUMPY"):
         raise InputError("it holds a single array; save obs, action, reward and the end flags together with np.savez")
-    by_suffix = "sb3.read_pickle" if path.suffix in (".pkl", ".pickle") else "text.read_text"
+    by_suffix = "sb3.read_pickle" if path.suffix in (".pkl", ".pickle") else "tables.read_text"
     name = next((name for magic, name in _FILE_READERS.items() if opening.startswith(magic)), by_suffix)
     return _reader(name)(path, options)
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
-from ivope.io.logs.names import Choice, choose, listed, members, plain, unused
+from ivope.io.logs.names import Choice, choose, members, unused
 from ivope.io.logs.options import Options, spelled
 from ivope.io.logs.steps import CHECKS, Steps, ends_at
+from ivope.io.tables.names import listed, plain
 from ivope.ope.data import fields
 from ivope.ope.data.observations import count, take
 from ivope.ope.data.runs import chained, group

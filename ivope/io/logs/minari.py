@@ -88,7 +88,7 @@ def _arrow_episodes(folder: Path, budget: Budget) -> Iterator[dict[str, Any]]:
     import pyarrow as pa
     from pyarrow import feather, parquet
 
-    from ivope.io.logs.tables import parquet_bytes, to_numpy
+    from ivope.io.tables.arrow import parquet_bytes, to_numpy
 
     def read(path: Path) -> pa.Table:
         if path.suffix == ".parquet":

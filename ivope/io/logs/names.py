@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ivope.errors import InputError
-from ivope.io.logs.options import COLUMNS, Options, spelled
+from ivope.io.logs.options import COLUMNS, Options
+from ivope.io.tables.names import listed, plain, spelled
 
 # One column as it is, a list to stack side by side, or a dict observation's columns by key.
 Choice: TypeAlias = str | list[str] | dict[str, str]
@@ -31,17 +32,6 @@ USUAL = {
     "initial_obs": ("initial_obs",),
 }
 _VECTORS = ("obs", "next_obs", "action")
-
-
-def plain(name: str) -> str:
-    """A name without its letter case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
-
-
-def listed(names: Iterable[str], most: int = 20) -> str:
-    names = list(names)
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return (", ".join(f"{name!r:.40}" for name in names[:most]) or "nothing") + more
 
 
 def members(choice: Choice) -> list[str]:

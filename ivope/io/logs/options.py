@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from ivope.errors import InputError, unknown
+from ivope.io.tables.names import spelled as spelled
 
 # The fields that a column or an array can be named for, and what each holds.
 COLUMNS = {
@@ -26,11 +27,6 @@ DECIMALS = (".", ",")
 MAX_GB = 16.0
 
 Names = str | Sequence[str] | None
-
-
-def spelled(option: str) -> str:
-    """An option as both Python and the command line spell it, for messages."""
-    return f"{option}= (--{option.replace('_', '-')})"
 
 
 @dataclass(frozen=True)

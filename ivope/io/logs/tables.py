@@ -5,19 +5,26 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ivope.errors import InputError
-from ivope.io.logs import cells
 from ivope.io.logs.columns import from_columns
-from ivope.io.logs.episodes import flat_keys
 from ivope.io.logs.limits import Budget
-from ivope.io.logs.names import Choice, choose, members
+from ivope.io.logs.names import USUAL, Choice, choose, members
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
+from ivope.io.tables import cells
+from ivope.io.tables.arrow import is_text, parquet_bytes, to_numpy
+from ivope.io.tables.names import spelled
+from ivope.io.tables.text import read_cells
 from ivope.ope.data.observations import apply, parts
 
 _BATCH_ROWS = 1 << 16
+
+
+def read_text(path: Path, options: Options) -> Steps:
+    rewards = [options.reward] if options.reward else list(USUAL["reward"])
+    table, separator = read_cells(path, options.encoding, Budget(options), rewards, spelled("reward"))
+    return read_table(table, options, separator)
 
 
 def read_parquet(path: Path, options: Options) -> Steps:
@@ -47,19 +54,6 @@ def read_parquet(path: Path, options: Options) -> Steps:
             return whole
 
         return from_columns(schema.names, plan, read, options)
-
-
-def parquet_bytes(file: Any, names: list[str]) -> int:
-    """The size of these columns once decoded, from the file's footer."""
-    widths = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
-    groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
-    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-    wanted = tuple(f"{name}." for name in names)
-    return sum(
-        max(chunk.num_values * widths.get(chunk.physical_type, 8), chunk.total_uncompressed_size)
-        for chunk in chunks
-        if f"{chunk.path_in_schema}.".startswith(wanted)
-    )
 
 
 def read_table(table: pa.Table, options: Options, separator: str = ",") -> Steps:
@@ -107,38 +101,6 @@ def column_reader(table: pa.Table, plan: dict[str, Choice], options: Options, se
         return (cells.times if name == plan.get("step") else cells.numbers)(text[name], name, decimal)
 
     return read
-
-
-def to_numpy(column: Any, name: str, first_row: int = 0) -> Any:
-    """An Arrow column as an array [n, ...], or a dict of them for a column of structs."""
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    if column.null_count:
-        raise cells.missing(name, first_row + pc.index(column.is_null(), True).as_py())
-    kind = column.type
-    if pa.types.is_struct(kind):
-        children = zip(kind.names, column.flatten(), strict=True)
-        return flat_keys({key: to_numpy(child, f"{name}.{key}", first_row) for key, child in children})
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        lengths = pc.list_value_length(column).to_numpy()
-        if (ragged := lengths != lengths[:1]).any():
-            raise InputError(f"the lists in {name!r} change length at row {first_row + ragged.argmax()}")
-        if column.flatten().null_count:
-            place = pc.index(column.flatten().is_null(), True).as_py()
-            raise cells.missing(name, first_row + place // lengths[0])
-        items = column.flatten()
-        if is_text(items.type):
-            items = cells.trimmed(items)
-            items = pa.array(cells.numbers(items, name, cells.decimal_mark({name: items}, ",")))
-        values = to_numpy(items, name)
-        return apply(lambda part: part.reshape(len(column), lengths.max(initial=0), *part.shape[1:]), values)
-    if pa.types.is_decimal(kind):
-        column = column.cast(pa.float64())
-    return column.to_numpy(zero_copy_only=False)
-
-
-def is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
 
 
 def _used(plan: dict[str, Choice]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,34 +14,28 @@ import pyarrow.csv
 import pyarrow.json
 
 from ivope.errors import InputError
-from ivope.io.logs.limits import Budget
-from ivope.io.logs.names import USUAL, listed, plain
-from ivope.io.logs.options import Options, spelled
-from ivope.io.logs.steps import Steps
-from ivope.io.logs.tables import read_table
+from ivope.io.tables.names import listed, plain, spelled
 
 _SEPARATORS = ",;\t| "
 _HEAD_LINES = 100
 _BLOCK_BYTES = 1 << 24
 
 
-def read_text(path: Path, options: Options) -> Steps:
-    rewards = [options.reward] if options.reward else list(USUAL["reward"])
-    table, separator = read_cells(path, options, rewards, spelled("reward"))
-    return read_table(table, options, separator)
+class Budget(Protocol):
+    def check(self, size: int) -> None: ...
+    def spend(self, size: int) -> None: ...
 
 
-def read_cells(path: Path, options: Options, landmarks: list[str], option: str) -> tuple[pa.Table, str]:
+def read_cells(path: Path, encoding: str, budget: Budget, landmarks: list[str], option: str) -> tuple[pa.Table, str]:
     """The table and its separator. Its header holds one of the names in `landmarks`, which `option` sets."""
-    budget = Budget(options)
     budget.check(path.stat().st_size)
     try:
-        content = _utf8(path, options.encoding, budget)
+        content = _utf8(path, encoding, budget)
     except LookupError:
-        raise InputError(f"{spelled('encoding')} is {options.encoding!r}, which is no text encoding") from None
+        raise InputError(f"{spelled('encoding')} is {encoding!r}, which is no text encoding") from None
     except UnicodeError:
         raise InputError(
-            f"it is not {options.encoding} text, nor a binary kind of log. If it is a table, save it as UTF-8 or give "
+            f"it is not {encoding} text, nor a binary kind of log. If it is a table, save it as UTF-8 or give "
             f"{spelled('encoding')}, such as utf-16 or cp1252"
         ) from None
     head = content[:_BLOCK_BYTES].to_pybytes()

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ivope.errors import InputError
-from ivope.io.logs.options import spelled
+from ivope.io.tables.names import spelled
 
 _WORDS = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
 _BLANKS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-"]

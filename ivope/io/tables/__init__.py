@@ -1,0 +1,1 @@
+"""Parsing of tables, which the readers of logs and of regressions share."""
