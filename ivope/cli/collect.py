@@ -1,6 +1,7 @@
 """`ivope collect`: a log from a benchmark task or from any Gymnasium environment."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     task.add_argument("--noise", type=float, help="chance that an action is replaced (default: 0)")
     task.add_argument("--regime", help="near, the default: the DQN with epsilon 0.2; replay: a training run's buffer")
     other = parser.add_argument_group("on a Gymnasium id")
-    other.add_argument("--policy", help="an SB3 zip, an ONNX file or module:function (default: random actions)")
+    other.add_argument("--policy", help="a .zip, .onnx or .pt2 file, or module:function (default: random)")
     policy_options.add_arguments(parser)
 
 
@@ -34,11 +35,25 @@ def run(args: argparse.Namespace) -> int:
     check_writable(args.out)
     if args.policy is None and _policy_options_given(args):
         raise InputError("the options on how policies act need --policy, with a Gymnasium id as --env")
-    with progress.showing():
-        data = _from_task(args) if args.env in TASKS else _from_gymnasium(args)
-    data.save(args.out)
-    print(f"Wrote {len(data):,} rows in {data.episode_index.max() + 1:,} episodes to {args.out}")
+    rescued: list[Transitions] = []
+    try:
+        with progress.showing():
+            data = _from_task(args) if args.env in TASKS else _from_gymnasium(args, rescued)
+    except BaseException as error:
+        if not rescued:
+            raise
+        _save(rescued[0], args.out.with_suffix(".partial.npz") if args.out.exists() else args.out)
+        if isinstance(error, InputError) or not isinstance(error, Exception):
+            raise
+        print(f"ivope: error: recording stopped early: {str(error) or type(error).__name__}", file=sys.stderr)
+        return 1
+    _save(data, args.out)
     return 0
+
+
+def _save(data: "Transitions", path: Path) -> None:
+    data.save(path)
+    print(f"Wrote {len(data):,} rows in {data.episode_index.max() + 1:,} episodes to {path}")
 
 
 def _from_task(args: argparse.Namespace) -> "Transitions":
@@ -52,7 +67,7 @@ def _from_task(args: argparse.Namespace) -> "Transitions":
     return load_log(args.env, args.noise or 0.0, regime, args.rows, args.seed)
 
 
-def _from_gymnasium(args: argparse.Namespace) -> "Transitions":
+def _from_gymnasium(args: argparse.Namespace, rescued: "list[Transitions]") -> "Transitions":
     import gymnasium
 
     from ivope import GYMNASIUM_IDS as IDS
@@ -63,9 +78,9 @@ def _from_gymnasium(args: argparse.Namespace) -> "Transitions":
         raise InputError(f"--noise and --regime need a benchmark task, not {args.env!r}; choose from {tasks}")
     policy = None if args.policy is None else policy_options.load([args.policy], args)[0]
     try:
-        return collect(args.env, policy, args.rows, args.seed)
+        return collect(args.env, policy, args.rows, args.seed, rescued.append)
     except InputError as error:
-        if ":" in args.env or args.env in gymnasium.registry:
+        if rescued or ":" in args.env or args.env in gymnasium.registry:
             raise
         raise InputError(f"{error} Give a Gymnasium id such as CartPole-v1, or choose from {tasks}") from None
 

@@ -62,6 +62,8 @@ def _read(file: IO[bytes], name: str) -> Any:
         return _plain(_Unpickler(file).load())
     except InputError as error:
         raise InputError(f"cannot read {name}: {error}") from None
+    except MemoryError:
+        raise InputError(f"cannot read {name}: memory ran out, or the file is damaged") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(f"cannot read {name}: it is cut off, damaged or not a pickle ({error!r:.200})") from None
 

@@ -1,7 +1,7 @@
 """Records a log from a Gymnasium environment, during any training run or from a given policy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -98,8 +98,13 @@ class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         return Transitions(**_joined(blocks), n_actions=n_actions, discrete=n_actions is not None)  # type: ignore[arg-type]
 
 
-def collect(env_id: str, policy: Any, rows: int, seed: int = 0) -> Transitions:
-    """`rows` steps of a Gymnasium environment under `policy`, of any supported kind. With None, actions are random."""
+def collect(
+    env_id: str, policy: Any, rows: int, seed: int = 0, rescue: Callable[[Transitions], None] | None = None
+) -> Transitions:
+    """`rows` steps of a Gymnasium environment under `policy`, of any supported kind. With None, actions are random.
+
+    If an error or Ctrl-C stops it partway, `rescue` is first given the rows so far.
+    """
     if rows < 1 or seed < 0:
         raise InputError(f"rows is {rows} and seed is {seed}; give at least 1 row, and a seed of 0 or more")
     actor = None if policy is None else named_policies([policy])[0]
@@ -112,11 +117,16 @@ def collect(env_id: str, policy: Any, rows: int, seed: int = 0) -> Transitions:
         rng = np.random.default_rng([seed, 1])  # not `seed` itself, which would repeat the environment's draws
         env.action_space.seed(int(rng.integers(2**31)))
         obs, _ = env.reset(seed=seed)
-        for _ in progress.steps(f"recording {env_id}", rows):
-            action = _action(actor, env, obs, rng) if actor else env.action_space.sample()
-            obs, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                obs, _ = env.reset()
+        try:
+            for _ in progress.steps(f"recording {env_id}", rows):
+                action = _action(actor, env, obs, rng) if actor else env.action_space.sample()
+                obs, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    obs, _ = env.reset()
+        except BaseException:
+            if rescue and env.recording()[1]:
+                rescue(env.transitions())
+            raise
         return env.transitions()
 
 

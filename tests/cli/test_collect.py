@@ -41,6 +41,19 @@ def test_a_gymnasium_id_is_recorded_with_a_policy(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("fault", "status"),
+    [("raise OSError('the server went away')", 1), ("raise KeyboardInterrupt", 130), ("return [7]", 2)],
+)
+def test_rows_are_kept_when_a_policy_fails_partway(fault, status, tmp_path):
+    rule = f"calls = []\ndef act(obs):\n    calls.append(0)\n    if len(calls) % 41 == 0: {fault}\n    return [1]\n"
+    (tmp_path / f"flaky_{status}.py").write_text(rule)
+    line = f"--env CartPole-v1 --rows 100 --policy flaky_{status}:act"
+    assert collect(line) == status and len(ivope.load("log.npz")) == 40
+    assert collect("--env CartPole-v1 --rows 100") == 0 and collect(line) == status
+    assert [len(ivope.load(name)) for name in ("log.npz", "log.partial.npz")] == [100, 40]
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("--env cartpol", "catch, mountain_car, cartpole"),

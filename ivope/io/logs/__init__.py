@@ -89,6 +89,8 @@ def naming(path: Any) -> Iterator[None]:
         if str(error).startswith("cannot read "):
             raise
         raise InputError(f"cannot read {path}: {error}") from None
+    except MemoryError:
+        raise InputError(f"cannot read {path}: memory ran out; export fewer episodes, or free some memory") from None
     except (OSError, *_DAMAGE) as error:
         cause = error.strerror if isinstance(error, OSError) and error.errno else None
         cause = cause or f"it is cut off, damaged or another kind of file ({type(error).__name__}: {error!s:.300})"

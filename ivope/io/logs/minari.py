@@ -86,16 +86,16 @@ def _hdf5_episodes(path: Path, metadata: dict[str, Any], budget: Budget) -> Iter
 
 def _arrow_episodes(folder: Path, budget: Budget) -> Iterator[dict[str, Any]]:
     import pyarrow as pa
-    from pyarrow import feather, parquet
+    from pyarrow import feather
 
-    from ivope.io.tables.arrow import parquet_bytes, to_numpy
+    from ivope.io.tables.arrow import open_file, open_parquet, parquet_bytes, to_numpy
 
     def read(path: Path) -> pa.Table:
         if path.suffix == ".parquet":
-            budget.spend(parquet_bytes(parquet.ParquetFile(path), list(_STORED.values())))
-            return parquet.ParquetFile(path).read(list(_STORED.values()))
+            budget.spend(parquet_bytes(open_parquet(path), list(_STORED.values())))
+            return open_parquet(path).read(list(_STORED.values()))
         budget.spend(path.stat().st_size)
-        return feather.read_table(path, columns=list(_STORED.values()))
+        return feather.read_table(open_file(path), columns=list(_STORED.values()))
 
     for number in sorted(int(each.name) for each in folder.iterdir() if each.name.isdecimal()):
         table = pa.concat_tables(read(path) for path in sorted((folder / str(number)).glob("part-*")))

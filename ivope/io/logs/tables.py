@@ -13,7 +13,7 @@ from ivope.io.logs.names import USUAL, Choice, choose, members
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
 from ivope.io.tables import cells
-from ivope.io.tables.arrow import is_text, parquet_bytes, to_numpy
+from ivope.io.tables.arrow import is_text, open_parquet, parquet_bytes, to_numpy
 from ivope.io.tables.names import spelled
 from ivope.io.tables.text import read_cells
 from ivope.ope.data.observations import apply, parts
@@ -28,9 +28,7 @@ def read_text(path: Path, options: Options) -> Steps:
 
 
 def read_parquet(path: Path, options: Options) -> Steps:
-    from pyarrow import parquet
-
-    with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+    with open_parquet(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
         plan = choose(schema.names, options)
         Budget(options).check(parquet_bytes(file, _used(plan)))

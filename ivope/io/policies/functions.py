@@ -25,19 +25,21 @@ class Adapted(Declared):
         self.act, self.statistics, self.scores, self.softmax, self.path = act, statistics, scores, softmax, path
         self._takes_rng = takes_rng(act)
 
-    def __call__(self, obs: Observations, rng: np.random.Generator | None = None) -> Any:
+    def __call__(self, obs: Observations, rng: np.random.Generator | None = None, allowed: Any = None) -> Any:
         if self.statistics:
             obs = self.statistics.normalise(obs)
         output = self.act(obs, rng=rng or np.random.default_rng()) if self._takes_rng else self.act(obs)
-        return self._probabilities(as_numbers(output).astype(np.float64)) if self.scores else output
+        return self._probabilities(as_numbers(output).astype(np.float64), allowed) if self.scores else output
 
     def check(self, data: Transitions) -> None:
         if isinstance(self.act, Graph) and not self.scores:
             self.act.check_units(data, self)
 
-    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
+    def _probabilities(self, scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         if scores.ndim != 2 or scores.shape[1] < 2:
             raise InputError(f"scores need one column for each action, but the output has shape {scores.shape}")
+        if allowed is not None and allowed.shape == scores.shape:
+            scores = np.where(allowed, scores, -np.inf)
         best = scores.max(axis=1, keepdims=True)
         if not np.isfinite(best).all():  # a lower score may be -inf, which masks its action
             raise InputError(f"the scores hold NaN or infinity at row {int(np.isfinite(best).argmin())}")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ivope.files import readable_name
 from ivope.io.policies.functions import is_function_spec
 from ivope.ope.data.policies import Declared, EpsilonGreedy, Policy
 
@@ -21,7 +22,7 @@ def default_names(sources: Sequence[Any]) -> list[str]:
         if uses[name] > 1:
             names[index] = next(new for k in range(1, len(names) + 1) if (new := f"{name}_{k}") not in taken)
             taken.add(names[index])
-    return names
+    return list(map(readable_name, names))
 
 
 def _file_of(source: Any) -> str | None:

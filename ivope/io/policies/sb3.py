@@ -74,12 +74,12 @@ class SB3Policy(Declared):
         self._spaces: dict[str, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
         self.statistics = statistics and statistics.for_shapes({key: s.shape for key, s in self._spaces.items()})
         self._frames = self.statistics.frames if self.statistics else 1
-        maskable = is_a(network, "MaskableActorCriticPolicy")
+        self._maskable = maskable = is_a(network, "MaskableActorCriticPolicy")
         self._masks = masks or next((key for key in _MASK_KEYS if maskable and key in self._spaces), None)
         notes = {
             f"It stacks {self._frames} frames, and each was normalised alone.": self._frames > 1,
             f"Its action masks were read from {self._masks!r}.": self._masks and not masks,
-            "It was given no masks, so every action was allowed; give them with masks= (--masks).": (
+            "It was given no masks= (--masks), so it may take any action that the log does not rule out.": (
                 maskable and not self._masks
             ),
             "Its actions do not start at 0, which SB3 ignores; its action 0 was taken to be the first.": (
@@ -88,8 +88,8 @@ class SB3Policy(Declared):
         }
         self.notes = tuple(note for note, applies in notes.items() if applies)
 
-    def __call__(self, obs: Observations, rng: np.random.Generator | None = None) -> np.ndarray:
-        masks = {"action_masks": self._allowed(obs)} if self._masks else {}
+    def __call__(self, obs: Observations, rng: np.random.Generator | None = None, allowed: Any = None) -> np.ndarray:
+        masks = {"action_masks": self._allowed(obs) if self._masks else allowed} if self._maskable else {}
         obs = self._conformed(obs)
         if self.statistics:
             obs = self.statistics.normalise(obs)
@@ -118,7 +118,7 @@ class SB3Policy(Declared):
             raise InputError(f"the masks have shape {masks.shape}; give shape {shape}, true where an action is allowed")
         return masks.astype(bool)
 
-    def _distribution(self, obs: Any, masks: dict[str, np.ndarray]) -> Any:
+    def _distribution(self, obs: Any, masks: dict[str, Any]) -> Any:
         if hasattr(self.network, "get_distribution"):
             return self.network.get_distribution(obs, **masks)
         actor = self.network.actor

@@ -1,5 +1,7 @@
 """Arrow columns as NumPy arrays."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -8,6 +10,17 @@ import pyarrow.compute as pc
 from ivope.errors import InputError
 from ivope.io.tables import cells
 from ivope.ope.data.observations import apply, parts
+
+
+def open_file(path: Path) -> pa.NativeFile:
+    """Arrow takes a name that is not UTF-8 only as bytes."""
+    return pa.OSFile(os.fsencode(path))
+
+
+def open_parquet(path: Path) -> Any:
+    from pyarrow import parquet
+
+    return parquet.ParquetFile(open_file(path), pre_buffer=False, buffer_size=1 << 20)
 
 
 def parquet_bytes(file: Any, names: list[str]) -> int:

@@ -14,9 +14,11 @@ import pyarrow.csv
 import pyarrow.json
 
 from ivope.errors import InputError
+from ivope.io.tables.arrow import open_file
 from ivope.io.tables.names import listed, plain, spelled
 
 _SEPARATORS = ",;\t| "
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _HEAD_LINES = 100
 _BLOCK_BYTES = 1 << 24
 
@@ -47,7 +49,7 @@ def read_cells(path: Path, encoding: str, budget: Budget, landmarks: list[str], 
 def _utf8(path: Path, encoding: str, budget: Budget) -> pa.Buffer:
     """The file as UTF-8 with plain line ends. Counted as it is read, since a compressed file declares no size."""
     content = pa.BufferOutputStream()
-    with io.TextIOWrapper(pa.input_stream(str(path)), encoding=encoding) as file:
+    with io.TextIOWrapper(pa.input_stream(open_file(path), _CODECS.get(path.suffix)), encoding=encoding) as file:
         while block := file.read(_BLOCK_BYTES):
             budget.spend(len(block))
             content.write((block if content.tell() else block.removeprefix("\ufeff")).encode())

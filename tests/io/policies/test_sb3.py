@@ -149,7 +149,7 @@ def test_masks_come_from_a_function_or_from_the_observation(tmp_path):
     assert np.array_equal(load_policy(path, masks=allowed, stochastic=True)(obs) > 1e-9, allowed(obs))
     unmasked = load_policy(path)
     assert np.array_equal(unmasked(obs), model.predict(obs, deterministic=True)[0]) and "no masks" in unmasked.notes[0]
-    assert not np.array_equal(unmasked(obs), masked)
+    assert not np.array_equal(unmasked(obs), masked) and np.array_equal(unmasked(obs, allowed=allowed(obs)), masked)
     with pytest.raises(InputError, match=r"give shape \(64, 4\)"):
         load_policy(path, masks=lambda obs: allowed(obs)[:, :3])(obs)
 
