@@ -30,8 +30,8 @@ def cores() -> int:
 class LocalPool(Executor):
     """Spawned processes, started as needed, that divide the cores among them.
 
-    In a `ProcessPoolExecutor` one death fails every task. Here each process is a pool of its own, so a death costs
-    only the task that it was running, and that task is tried once more.
+    In a `ProcessPoolExecutor`, or in loky's, one death fails every task. Here each process is a pool of its own, so a
+    death costs only the task that it was running, and that task is tried once more.
     """
 
     def __init__(self, workers: int) -> None:
@@ -88,6 +88,20 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+class DaskCluster(Executor):
+    """A Dask client's executor, with the client kept in view."""
+
+    def __init__(self, client: Any) -> None:
+        self.client, self._executor = client, client.get_executor(pure=False)
+
+    @property
+    def workers(self) -> int:
+        return len(self.client.nthreads())
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        return self._executor.submit(fn, *args, **kwargs)
+
+
 @contextmanager
 def dask_executor(address: str) -> Iterator[Executor]:
     """An executor on the running Dask scheduler at `address`."""
@@ -104,24 +118,17 @@ def dask_executor(address: str) -> Iterator[Executor]:
             f"cannot reach a Dask scheduler at {address!r}: {error}. Give the address that `dask scheduler` prints"
         ) from None
     with client:
-        yield client.get_executor(pure=False)
-
-
-def dask_client(executor: Executor | None) -> Any:
-    """The client behind a Dask executor, and None behind any other."""
-    return getattr(executor, "_client", None) if type(executor).__module__.startswith("distributed") else None
+        yield DaskCluster(client)
 
 
 def capacity(executor: Executor) -> int | None:
     """How many tasks the executor can run at this moment, if it says."""
-    if client := dask_client(executor):
-        return len(client.nthreads())
-    return executor.workers if isinstance(executor, LocalPool) else getattr(executor, "_max_workers", None)
+    return executor.workers if isinstance(executor, LocalPool | DaskCluster) else None
 
 
 def checked_executor(executor: Any) -> Executor | None:
     if hasattr(executor, "get_executor"):
-        return executor.get_executor(pure=False)
+        return DaskCluster(executor)
     if executor is not None and not hasattr(executor, "submit"):
         raise InputError(f"executor is {executor!r}; give a concurrent.futures executor, a Dask client or None")
     return executor

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ivope.errors import InputError
-from ivope.executors import LocalPool, dask_client
+from ivope.executors import DaskCluster, LocalPool
 
 _latest: dict[str, Any] = {}  # in a worker: what it last received, by name
 
@@ -51,17 +51,17 @@ class Parcel:
 def shared(executor: Executor, content: Any) -> Iterator[tuple[str, Any]]:
     """Yields a name and a source. A task takes them as two arguments, and passes them to `received`.
 
-    Local processes read the content from a file, and Dask hands it to each worker that needs it. With any other
-    executor it goes with each task.
+    Local processes read the content from a file, and a Dask client hands it to each worker that needs it. With any
+    other executor it goes with each task.
     """
     name = uuid.uuid4().hex
     source: Any = pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
     with ExitStack() as stack:
-        if client := dask_client(executor):
+        if isinstance(executor, DaskCluster):
             # Scattered data dies with its worker. The scheduler can run a task again.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
-                source = client.submit(bytes, source, key=f"ivope-shared-{name}")
+                source = executor.client.submit(bytes, source, key=f"ivope-shared-{name}")
             stack.callback(source.release)
         elif isinstance(executor, LocalPool | ProcessPoolExecutor):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ivope-")), name)

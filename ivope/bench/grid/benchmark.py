@@ -67,7 +67,7 @@ def _device(name: str, executor: Executor | None) -> str:
     """Settled without torch where possible, as loading it would take longer than reading a cached grid."""
     if name in ("cpu", "auto"):
         return "cpu"
-    if executors.dask_client(executor) and re.fullmatch(r"cuda(:\d+)?", name):
+    if isinstance(executor, executors.DaskCluster) and re.fullmatch(r"cuda(:\d+)?", name):
         return "cuda:0" if name == "cuda" else name  # the workers may have GPUs that this machine lacks
     from ivope.numerics.devices import device_named
 
