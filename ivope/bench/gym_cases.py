@@ -1,34 +1,46 @@
-"""The Gymnasium benchmark: a log, five policies and their true values, on each task."""
+"""Cases on Gymnasium tasks: the benchmark's five with their written policies, and any task with a user's own."""
+
+import zlib
+from collections.abc import Mapping
 
 import numpy as np
 
+from ivope import progress
+from ivope.bench.agents.written import TASKS, Proposals
+from ivope.bench.cache import SIMULATORS, source_digest
 from ivope.bench.case import Case
-from ivope.bench.gym_tasks import TASKS, GymTask
-from ivope.bench.gym_truth import true_values
+from ivope.bench.tasks.rollouts import record
+from ivope.bench.tasks.task import Task
+from ivope.bench.tasks.values import Truth, cached_values, true_values
 from ivope.errors import InputError, unknown
-from ivope.ope.data.policies import Policy
+from ivope.ope.data.policies import Act, Policy
 from ivope.ope.data.transitions import Transitions
+from ivope.ope.returns import Return
 
-__all__ = ["COVERAGES", "TASKS", "load_case", "record"]
+__all__ = ["COVERAGES", "TASKS", "load_case", "own_case"]
 
 COVERAGES = ("good", "poor")
-WAVE = 250  # episodes run side by side
+WAVE = 250  # episodes recorded side by side
+OWN_ERROR_SHARE = 0.005  # of the spread of true values
 
-Columns = dict[str, np.ndarray]
 
-
-def load_case(task: str, rows: int, seed: int, coverage: str = "good") -> Case:
-    """A fresh log of `rows` rows, with the task's policies and their values at gamma 0.99 and no time limit."""
+def load_case(
+    task: str, rows: int, seed: int, coverage: str = "good", *, gamma: float | None = None, horizon: int | None = None
+) -> Case:
+    """A fresh log of `rows` rows, with the task's policies and their values for `gamma` and `horizon`."""
     if task not in TASKS:
         raise unknown("task", task, TASKS)
-    chosen = TASKS[task]
-    data, starts = record(chosen, rows, seed, coverage)
-    truth, truth_error = true_values(chosen, starts if chosen.wide_starts else None)
-    return Case(f"{task} {coverage}", data, dict(chosen.policies), truth, truth_error)
+    chosen, returns = TASKS[task], Return.of(gamma, horizon)
+    data, starts = coverage_log(chosen, rows, seed, coverage)
+    truths = population = _truths(chosen, returns)
+    if chosen.wide_starts:
+        truths = _truths(chosen, returns, starts)
+    values = {name: truth.value for name, truth in population.items()}
+    return Case.of(f"{task} {coverage}", data, chosen.policies, truths, returns, population=values)
 
 
-def record(task: GymTask, rows: int, seed: int, coverage: str = "good") -> tuple[Transitions, np.ndarray]:
-    """A log under the task's usual time limit, and the simulator's state at the start of each episode.
+def coverage_log(chosen: Proposals, rows: int, seed: int, coverage: str) -> tuple[Transitions, np.ndarray]:
+    """A log under the task's usual time limit, and the state at the start of each episode.
 
     With "good" coverage, noisy forms of all the policies take turns by episode, as in a replay buffer.
     With "poor" coverage one policy acts, with little noise, so that others leave the log's support.
@@ -38,40 +50,33 @@ def record(task: GymTask, rows: int, seed: int, coverage: str = "good") -> tuple
     if rows < 1 or seed < 0:
         raise InputError(f"rows is {rows} and seed is {seed}; give at least 1 row, and a seed of 0 or more")
     if coverage == "good":
-        behaviours = [task.noisy(name, 0.3 if task.n_actions else 0.4) for name in task.policies]
+        behaviours = [chosen.noisy(name, 0.3 if chosen.task.n_actions else 0.4) for name in chosen.policies]
     else:
-        behaviours = [task.noisy(task.narrow, 0.05)]
-    rng = np.random.default_rng(seed)
-    starts, waves, recorded = [], [], 0
-    while recorded < rows:
-        starts.append(task.simulator.start(WAVE, rng))
-        waves.append(_run_episodes(task, behaviours, starts[-1], rng))
-        recorded += len(waves[-1]["reward"])
-    log = {key: column[:rows] for key, column in _joined(waves).items()}
-    log["truncated"][-1] = not log["terminated"][-1]
-    episodes = int((log["terminated"] | log["truncated"]).sum())
-    data = Transitions(**log, n_actions=task.n_actions, discrete=task.n_actions is not None)
-    return data, np.concatenate(starts)[:episodes]
+        behaviours = [chosen.noisy(chosen.narrow, 0.05)]
+    return record(chosen.task, behaviours, rows, np.random.default_rng(seed), WAVE)
 
 
-def _run_episodes(task: GymTask, behaviours: list[Policy], state: np.ndarray, rng: np.random.Generator) -> Columns:
-    """One whole episode from each state, laid end to end."""
-    simulator, episode, steps = task.simulator, np.arange(len(state)), []
-    for step in range(1, task.time_limit + 1):
-        obs, turn = simulator.observe(state), episode % len(behaviours)
-        action = np.zeros(len(obs), np.int64) if task.n_actions else np.zeros((len(obs), task.action_size), np.float32)
-        for index, behaviour in enumerate(behaviours):
-            action[turn == index] = task.draw(behaviour, obs[turn == index], rng)
-        state, reward, terminated = simulator.step(state, action, rng)
-        row = {"obs": obs, "action": action, "reward": reward, "next_obs": simulator.observe(state), "episode": episode}
-        steps.append(row | {"terminated": terminated, "truncated": ~terminated & (step == task.time_limit)})
-        state, episode = state[~terminated], episode[~terminated]
-        if not len(episode):
-            break
-    columns = _joined(steps)
-    order = np.argsort(columns.pop("episode"), kind="stable")
-    return {key: column[order] for key, column in columns.items()}
+def _truths(chosen: Proposals, returns: Return, starts: np.ndarray | None = None) -> dict[str, Truth]:
+    task, policies, rng = chosen.task, [Policy(*named) for named in chosen.policies.items()], np.random.default_rng(0)
+    key = returns, starts is None or zlib.crc32(starts.tobytes()), source_digest(SIMULATORS)
+    return cached_values(task.name, key, lambda: true_values(task, policies, returns, rng, starts=starts))
 
 
-def _joined(pieces: list[Columns]) -> Columns:
-    return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+def own_case(
+    task: Task, policies: Mapping[str, Act], behaviour: Act, rows: int, seed: int, returns: Return, key: object
+) -> Case:
+    """A log by `behaviour`, and the policies' values from the task's start distribution.
+
+    The text of `key` must change with the task and the policies.
+    """
+    with progress.stage(f"recording {rows:,} rows of {task.name}"):
+        wave = min(task.batch, WAVE)
+        data, _ = record(task, [Policy("behaviour", behaviour)], rows, np.random.default_rng(seed), wave)
+
+    def find() -> dict[str, Truth]:
+        # A stream of its own, so that no episode of a log is also one of the truth.
+        named, rng = [Policy(*each) for each in policies.items()], np.random.default_rng([0, 1])
+        return true_values(task, named, returns, rng, share=OWN_ERROR_SHARE, batches=(2, 500), steps=task.budget)
+
+    truths = cached_values(task.name, (key, returns, source_digest(SIMULATORS)), find)
+    return Case.of(task.name, data, policies, truths, returns)

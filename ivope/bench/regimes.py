@@ -1,6 +1,7 @@
 """The benchmark's logs and policies. What is not shipped is trained on first use, and cached."""
 
 import numbers
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,14 @@ from ivope import progress
 from ivope.bench.agents.agent import Agent, read_agents, save_agents
 from ivope.bench.agents.choice import choose_agents
 from ivope.bench.agents.recipe import load_recipe
-from ivope.bench.cache import cached, fingerprint
+from ivope.bench.cache import SIMULATORS, cached, fingerprint, source_digest
 from ivope.bench.case import Case
-from ivope.bench.rollouts import record
-from ivope.bench.tasks import Task, load_task
+from ivope.bench.tasks.rollouts import record
+from ivope.bench.tasks.values import cached_values, true_values
+from ivope.bench.own import digest
+from ivope.ope.data.policies import Policy
+from ivope.ope.returns import Return
+from ivope.bench.tasks import Bsuite, load_task
 from ivope.errors import InputError, unknown
 from ivope.files import data_folder
 from ivope.ope.data.transitions import Transitions
@@ -26,21 +31,23 @@ NEAR_EPSILON = 0.2
 _POLICY_RUN, _TRUTH, _REPLAY_RUN, _NEAR_LOG = range(4)
 
 
-def load_cases(task: str, noise: float, regime: str = "near", rows: int = ROWS, seed: int = 0) -> list[Case]:
+def load_cases(task: str, noise: float, regime: str = "near", rows: int = ROWS, seed: int = 0, *, gamma: float | None = None, horizon: int | None = None) -> list[Case]:
     """The logs of one benchmark setting, each with the policies to evaluate on it. `seed` changes only the logs.
 
     `near` has a case for each policy, logged by that policy with more exploration. `replay` has one case: the
-    buffer of a training run, and five checkpoints of another.
+    buffer of a training run, and five checkpoints of another. True values are for `gamma` and `horizon`, as in `evaluate`.
     """
     simulator = load_task(task, noise)
     check_setting(regime, rows, seed)
-    agents = load_agents(simulator, regime)
-    label = f"{task}, noise {simulator.noise:g}, {regime}"
+    returns, agents = Return.of(gamma, horizon), load_agents(simulator, regime)
+    label, policies = f"{task}, noise {simulator.noise:g}, {regime}", {name: each.policy for name, each in agents.items()}
+    truths = _truths(simulator, agents, returns)
     if regime == "replay":
-        return [_case(label, replay_log(simulator, rows, seed), agents)]
+        return [Case.of(label, replay_log(simulator, rows, seed), policies, truths, returns)]
+    logs = {name: near_log(simulator, agent, rows, seed) for name, agent in agents.items()}
     return [
-        _case(label if name == "dqn" else f"{label}, {name}", near_log(simulator, agent, rows, seed), {name: agent})
-        for name, agent in agents.items()
+        Case.of(label if name == "dqn" else f"{label}, {name}", log, {name: policies[name]}, truths, returns)
+        for name, log in logs.items()
     ]
 
 
@@ -53,13 +60,14 @@ def load_log(task: str, noise: float, regime: str = "near", rows: int = ROWS, se
     return near_log(simulator, load_agents(simulator, regime)["dqn"], rows, seed)
 
 
-def near_log(task: Task, agent: Agent, rows: int, seed: int) -> Transitions:
+def near_log(task: Bsuite, agent: Agent, rows: int, seed: int) -> Transitions:
     """Whole episodes of the agent with more exploration, at least `rows` rows in all."""
     with progress.stage(f"recording {rows:,} rows of {task.name}"):
-        return record(task, agent.policy.exploring(NEAR_EPSILON), rows, np.random.default_rng([_NEAR_LOG, seed]))
+        behaviour = Policy("behaviour", agent.policy.exploring(NEAR_EPSILON))
+        return record(task, [behaviour], rows, np.random.default_rng([_NEAR_LOG, seed]))[0]
 
 
-def replay_log(task: Task, rows: int, seed: int) -> Transitions:
+def replay_log(task: Bsuite, rows: int, seed: int) -> Transitions:
     """The whole replay buffer of a training run of `rows` steps."""
     from ivope.io.logs import load
 
@@ -73,7 +81,7 @@ def replay_log(task: Task, rows: int, seed: int) -> Transitions:
     return load(cached(f"logs/{task.name}_{fingerprint(task, recipe, int(rows), int(seed))}.npz", make))
 
 
-def load_agents(task: Task, regime: str = "near") -> dict[str, Agent]:
+def load_agents(task: Bsuite, regime: str = "near") -> dict[str, Agent]:
     """The policies that a regime evaluates, by name."""
     check_setting(regime)
     name = record_name(task, regime)
@@ -84,7 +92,7 @@ def load_agents(task: Task, regime: str = "near") -> dict[str, Agent]:
     return read_agents(path)
 
 
-def train_agents(task: Task, regime: str = "near", seed: int = 0) -> dict[str, Agent]:
+def train_agents(task: Bsuite, regime: str = "near", seed: int = 0) -> dict[str, Agent]:
     """Trains and values a regime's policies afresh. Each shipped record names the seed that made it."""
     check_setting(regime, seed=seed)
     from ivope.bench.agents.dqn import train
@@ -94,19 +102,18 @@ def train_agents(task: Task, regime: str = "near", seed: int = 0) -> dict[str, A
     return choose_agents(task, recipe, regime, run.snapshots, seed, np.random.default_rng([_TRUTH, seed]))
 
 
-def record_name(task: Task, regime: str) -> str:
+def record_name(task: Bsuite, regime: str) -> str:
     """Where a folder of agents keeps this setting's record."""
     return f"{task.name}/{regime}_{task.noise}.json"
 
 
-def _case(name: str, data: Transitions, agents: dict[str, Agent]) -> Case:
-    return Case(
-        name,
-        data,
-        policies={key: agent.policy for key, agent in agents.items()},
-        truth={key: agent.value for key, agent in agents.items()},
-        truth_error={key: agent.error for key, agent in agents.items()},
-    )
+def _truths(task: Bsuite, agents: dict[str, Agent], returns: Return) -> Mapping[str, tuple[float, float]]:
+    """An agent's record holds its value for the default return."""
+    if returns == Return():
+        return {name: (agent.value, agent.error) for name, agent in agents.items()}
+    policies, rng = [Policy(name, agent.policy) for name, agent in agents.items()], np.random.default_rng(_TRUTH)
+    key = task, digest(agents), returns, source_digest(SIMULATORS)
+    return cached_values(task.name, key, lambda: true_values(task, policies, returns, rng, steps=task.budget))
 
 
 def check_setting(regime: str, rows: int = ROWS, seed: int = 0) -> None:

@@ -8,10 +8,13 @@ from ivope import progress
 from ivope.bench.agents.agent import Agent
 from ivope.bench.agents.network import QPolicy
 from ivope.bench.agents.recipe import Recipe
-from ivope.bench.rollouts import returns
-from ivope.bench.tasks import Task
+from ivope.bench.tasks.rollouts import rollout_returns
+from ivope.bench.tasks.values import true_values
+from ivope.ope.data.policies import Policy
+from ivope.ope.returns import Return
+from ivope.bench.tasks import Bsuite
 from ivope.bench.tasks.catch import Catch
-from ivope.bench.truth import catch_value, true_value
+from ivope.bench.truth import catch_value
 
 CHECKPOINTS = 5
 CHECKPOINT_EPSILON = 0.1
@@ -24,7 +27,7 @@ Candidates = dict[str, tuple[int, QPolicy]]  # by name: the steps of training, a
 
 
 def choose_agents(
-    task: Task, recipe: Recipe, regime: str, snapshots: dict[int, QPolicy], seed: int, rng: np.random.Generator
+    task: Bsuite, recipe: Recipe, regime: str, snapshots: dict[int, QPolicy], seed: int, rng: np.random.Generator
 ) -> dict[str, Agent]:
     """Picks the regime's policies from a run's snapshots, then values them on episodes that had no say in the pick."""
     with progress.stage("choosing among checkpoints"):
@@ -34,12 +37,14 @@ def choose_agents(
     with progress.stage("measuring true values", len(chosen)) as advance:
         for name, (steps, policy) in chosen.items():
             max_error = recipe.max_error if policy.epsilon else recipe.max_error_greedy
-            agents[name] = Agent(policy, seed, steps, *true_value(task, policy, max_error, rng))
+            # Two batches are enough to meet rare falls.
+            truths = true_values(task, [Policy(name, policy)], Return(), rng, error=max_error, batches=(2, 10_000))
+            agents[name] = Agent(policy, seed, steps, *truths[name])
             advance(1)
     return agents
 
 
-def _best(task: Task, recipe: Recipe, snapshots: dict[int, QPolicy], seed: int) -> Candidates:
+def _best(task: Bsuite, recipe: Recipe, snapshots: dict[int, QPolicy], seed: int) -> Candidates:
     """The best snapshot, and its stochastic form if the recipe asks for one."""
     latest_first = sorted(snapshots, reverse=True)  # so that a tie goes to the longer trained
     ranked = sorted(latest_first, key=lambda steps: -_score(task, snapshots[steps], SCREENING_EPISODES, seed))
@@ -50,7 +55,7 @@ def _best(task: Task, recipe: Recipe, snapshots: dict[int, QPolicy], seed: int) 
     return chosen
 
 
-def _weakened(task: Task, policy: QPolicy, value: float, seed: int) -> QPolicy:
+def _weakened(task: Bsuite, policy: QPolicy, value: float, seed: int) -> QPolicy:
     """The policy with the epsilon that brings it down to about `value`, found by bisection."""
     low, high = 0.0, 1.0
     for _ in range(BISECTIONS):
@@ -62,7 +67,7 @@ def _weakened(task: Task, policy: QPolicy, value: float, seed: int) -> QPolicy:
     return policy.exploring(round((low + high) / 2, 3))
 
 
-def _spread(task: Task, snapshots: dict[int, QPolicy], seed: int) -> Candidates:
+def _spread(task: Bsuite, snapshots: dict[int, QPolicy], seed: int) -> Candidates:
     """The final snapshot and four earlier ones, such that the two closest in value are as far apart as can be."""
     policies = {steps: policy.exploring(CHECKPOINT_EPSILON) for steps, policy in snapshots.items()}
     score = {steps: _score(task, policy, SCREENING_EPISODES, seed) for steps, policy in policies.items()}
@@ -75,8 +80,9 @@ def _spread(task: Task, snapshots: dict[int, QPolicy], seed: int) -> Candidates:
     return {f"dqn_{steps}_steps": (steps, policies[steps]) for steps in (*chosen, final)}
 
 
-def _score(task: Task, policy: QPolicy, episodes: int, seed: int) -> float:
+def _score(task: Bsuite, policy: QPolicy, episodes: int, seed: int) -> float:
     """A quick value. Every candidate meets the same start states."""
     if isinstance(task, Catch):
         return catch_value(task, policy)
-    return float(returns(task, policy, episodes, np.random.default_rng(seed)).mean())
+    rng = np.random.default_rng(seed)
+    return float(rollout_returns(task, Policy("candidate", policy), task.start(episodes, rng), Return(), rng).mean())

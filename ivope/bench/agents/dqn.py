@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from ivope import progress
 from ivope.bench.agents.network import QPolicy
 from ivope.bench.agents.recipe import Recipe
-from ivope.bench.tasks import N_ACTIONS, Task
+from ivope.bench.tasks import N_ACTIONS, Bsuite
 
 SNAPSHOTS = 48
 
@@ -29,7 +29,7 @@ class Run(NamedTuple):
     buffer: ReplayBuffer
 
 
-def train(task: Task, recipe: Recipe, steps: int, rng: np.random.Generator) -> Run:
+def train(task: Bsuite, recipe: Recipe, steps: int, rng: np.random.Generator) -> Run:
     """Trains for `steps` steps, rounded up so that all environments take as many. The buffer keeps every one."""
     rounds = -(-steps // recipe.environments)
     steps = rounds * recipe.environments
@@ -131,7 +131,7 @@ class _Simulators(VecEnv):
 
     render_mode = None
 
-    def __init__(self, task: Task, count: int, rng: np.random.Generator) -> None:
+    def __init__(self, task: Bsuite, count: int, rng: np.random.Generator) -> None:
         super().__init__(count, gymnasium.spaces.Box(*task.bounds()), gymnasium.spaces.Discrete(N_ACTIONS))
         self._task, self._rng = task, rng
 
@@ -147,7 +147,7 @@ class _Simulators(VecEnv):
         obs = self._task.observe(self._state)
         infos = [{"terminal_observation": obs[index]} if ended else {} for index, ended in enumerate(terminated)]
         if terminated.any():
-            self._state[:, terminated] = self._task.start(terminated.sum(), self._rng)
+            self._state[terminated] = self._task.start(terminated.sum(), self._rng)
             obs = self._task.observe(self._state)
         return obs, reward, terminated, infos
 

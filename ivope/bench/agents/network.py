@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ivope.bench.tasks import N_ACTIONS
+from ivope.bench.tasks.bsuite import N_ACTIONS, Exploring
 
 # Hidden layers of this many rows stay in the processor's cache.
 CHUNK_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class QPolicy:
+class QPolicy(Exploring):
     """Acts epsilon-greedily on a ReLU network of raw observations."""
 
     layers: tuple[np.ndarray, ...] = field(repr=False)  # float32 [inputs + 1, outputs]; the last row is the bias

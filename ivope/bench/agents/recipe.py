@@ -4,7 +4,7 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any
 
-from ivope.bench.tasks import Task
+from ivope.bench.tasks import Bsuite
 from ivope.files import data_folder
 
 
@@ -25,6 +25,6 @@ class Recipe:
     stochastic_value: float | None = None  # if set, a second policy explores enough to be worth about this
 
 
-def load_recipe(task: Task) -> Recipe:
+def load_recipe(task: Bsuite) -> Recipe:
     """The shipped recipe, which serves every noise level."""
     return Recipe(**tomllib.loads((data_folder("agents") / f"{task.name}.toml").read_text(encoding="utf-8")))

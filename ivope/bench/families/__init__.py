@@ -24,7 +24,7 @@ from ivope.bench.families import (
 )
 from ivope.bench.families.family import Family
 from ivope.bench.tasks.rollouts import record
-from ivope.bench.tasks.values import true_values
+from ivope.bench.tasks.values import Truth, cached_values, true_values
 from ivope.errors import unknown
 from ivope.files import atomic_path
 from ivope.ope.data.policies import Policy
@@ -68,19 +68,14 @@ def load_family(name: str, seed: int, rows: int | None = None) -> Case:
         data.propensity = task.behaviour(np.asarray(data.obs), logging)[np.arange(len(data)), data.action]
     policies = task.policies(data)
 
-    def make(path: Path) -> None:
+    def find() -> dict[str, Truth]:
         quiet = copy.copy(task)
         quiet.quiet = True
         proposals = [Policy(*named) for named in policies.items()]
         truths = true_values(quiet, proposals, task.returns, valuing, share=ERROR_SHARE, batches=(1, 100))
         error = ERROR_SHARE * float(np.ptp([truth.value for truth in truths.values()]))
-        truths |= true_values(quiet, [behaviour], task.returns, valuing, error=2 * error, batches=(1, 100))
-        with atomic_path(path) as scratch:
-            scratch.write_text(json.dumps(truths))
+        return truths | true_values(quiet, [behaviour], task.returns, valuing, error=2 * error, batches=(1, 100))
 
     code = code_digest(sys.modules[type(task).__module__], family, fitted)
-    key = fingerprint(code, ERROR_SHARE, zlib.crc32(data.reward))
-    truths = json.loads(cached(f"truth/{name}-{seed}-{key}.json", make).read_text())
-    values, errors = ({policy: truths[policy][at] for policy in policies} for at in range(2))
-    gamma, horizon = task.returns.gamma, task.returns.horizon
-    return Case(name, data, policies, values, errors, gamma, horizon, dict(task.covered), truths["log"][0])
+    truths = cached_values(name, (seed, code, ERROR_SHARE, zlib.crc32(data.reward)), find)
+    return Case.of(name, data, policies, truths, task.returns, covered=dict(task.covered), log_value=truths["log"].value)

@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from ivope.bench.cache import fingerprint
+from ivope.bench.cache import fingerprint, source_digest
 from ivope.files import atomic_path, cache_folder, data_folder
 
 Row = dict[str, Any]
@@ -53,7 +53,7 @@ class Cell(ABC):
         return [cell.measure(device) for cell in cells]
 
     def key(self, device: str) -> str:
-        return fingerprint(self, device, _digest(self.sources), versions())
+        return fingerprint(self, device, source_digest(self.sources), versions())
 
 
 @cache
@@ -61,20 +61,6 @@ def versions() -> dict[str, str]:
     return {"python": ".".join(platform.python_version_tuple()[:2])} | {
         name: metadata.version(name) for name in LIBRARIES
     }
-
-
-@cache
-def _digest(patterns: tuple[str, ...]) -> str:
-    digest = hashlib.sha256()
-    for pattern in patterns:
-        top = pattern.partition("/")[0]
-        root = data_folder(top).parent if top in ("agents", "envs") else Path(__file__).parents[2]
-        paths = sorted(root.glob(pattern))
-        if not paths:
-            raise FileNotFoundError(f"no source file matches {pattern}")
-        for path in paths:
-            digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
-    return digest.hexdigest()
 
 
 def folder() -> Path:

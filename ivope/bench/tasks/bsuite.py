@@ -1,24 +1,25 @@
-"""What the tasks share: three actions, action noise, and states that are stepped in batches."""
+"""What the bsuite tasks share: three actions, and action noise."""
 
 import numbers
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
+from ivope.bench.tasks.task import Step, Task
 from ivope.errors import InputError
+from ivope.ope.data.observations import Observations
+from ivope.ope.data.policies import Policy
 
 N_ACTIONS = 3  # left, stay, right
 
-Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # next state [d, n], reward [n], terminated [n]
-
 
 @dataclass(frozen=True)
-class Task(ABC):
-    """A simulator that holds no state. A batch of n states is an array [d, n], one row for each variable."""
+class Bsuite(Task):
+    """The clock is part of the state, so every episode terminates."""
 
-    name: ClassVar[str]
+    n_actions, batch = N_ACTIONS, 4096
+    negligible = 1e-5  # at gamma 0.99, beyond the longest episode
     noise: float  # the probability that an action is replaced by a uniform draw
 
     def __post_init__(self) -> None:
@@ -27,11 +28,7 @@ class Task(ABC):
         object.__setattr__(self, "noise", abs(float(self.noise)))  # 0, 0.0 and -0.0 must name the same files
 
     @abstractmethod
-    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws `count` start states."""
-
-    @abstractmethod
-    def move(self, state: np.ndarray, action: np.ndarray) -> Step:
+    def push(self, state: np.ndarray, action: np.ndarray) -> Step:
         """One step without noise."""
 
     @abstractmethod
@@ -44,7 +41,21 @@ class Task(ABC):
 
     def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step:
         """One step in which each intended action may be replaced."""
-        return self.move(state, randomise(action, self.noise, rng))
+        return self.push(state, randomise(action, self.noise, rng))
+
+    def draw(self, policy: Policy, obs: Observations, rng: np.random.Generator) -> np.ndarray:
+        if isinstance(policy.act, Exploring):
+            return randomise(policy.act.greedy(np.asarray(obs)), policy.act.epsilon, rng)
+        return super().draw(policy, obs, rng)
+
+
+class Exploring:
+    """An epsilon-greedy policy, whose actions can be drawn without a table of probabilities."""
+
+    epsilon: float
+
+    def greedy(self, obs: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
 
 
 def randomise(action: np.ndarray, probability: float, rng: np.random.Generator) -> np.ndarray:

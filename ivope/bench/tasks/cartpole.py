@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.bench.tasks.bsuite import Step, Task
+from ivope.bench.tasks.bsuite import Bsuite, N_ACTIONS
+from ivope.bench.tasks.task import Finite, Step
 
 
 @dataclass(frozen=True)
-class Cartpole(Task):
+class Cartpole(Bsuite):
     """The state is x, speed, angle, spin and seconds. The observation has the angle's sine and cosine in its place."""
 
     name = "cartpole"
@@ -24,10 +25,10 @@ class Cartpole(Task):
     max_seconds: float
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return np.vstack([rng.uniform(-self.start_range, self.start_range, (4, count)), np.zeros(count)])
+        return np.vstack([rng.uniform(-self.start_range, self.start_range, (4, count)), np.zeros(count)]).T
 
-    def move(self, state: np.ndarray, action: np.ndarray) -> Step:
-        _, speed, angle, spin, _ = state
+    def push(self, state: np.ndarray, action: np.ndarray) -> Step:
+        _, speed, angle, spin, _ = state.T
         sin, cos = np.sin(angle), np.cos(angle)
         mass = self.cart_mass + self.pole_mass
         pole_share = self.pole_mass / mass
@@ -35,13 +36,13 @@ class Cartpole(Task):
         spin_rate = (self.gravity * sin - cos * push) / (self.pole_length * (4 / 3 - pole_share * cos**2))
         speed_rate = push - pole_share * self.pole_length * spin_rate * cos
         # Seconds add up step by step, as in bsuite, where rounding makes the limit 1,001 steps.
-        moved = state + self.step_seconds * np.array([speed, speed_rate, spin, spin_rate, np.ones_like(spin)])
+        moved = state.T + self.step_seconds * np.array([speed, speed_rate, spin, spin_rate, np.ones_like(spin)])
         x, _, angle, _, seconds = moved
         upright = (np.abs(angle) < np.arccos(self.min_height)) & (np.abs(x) < self.max_distance)
-        return moved, upright.astype(float), ~upright | (seconds > self.max_seconds)
+        return moved.T, upright.astype(float), ~upright | (seconds > self.max_seconds)
 
     def observe(self, state: np.ndarray) -> np.ndarray:
-        x, speed, angle, spin, seconds = state
+        x, speed, angle, spin, seconds = state.T
         cart = x / self.max_distance, speed / self.max_distance
         pole = np.sin(angle), np.cos(angle), spin
         return np.stack([*cart, *pole, seconds / self.max_seconds], axis=1, dtype=np.float32)

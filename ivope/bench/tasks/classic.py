@@ -1,34 +1,29 @@
 """Batched forms of the Gymnasium benchmark's tasks, each tested step for step against the real environment.
 
-A state is [n, d] in float64 (for FrozenLake, the square's number [n]). There is no time limit here.
+A state is [n, d] in float64, or on FrozenLake the square's number [n, 1].
 """
 
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
-from ivope.ope.data.policies import draw_actions
-
-Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # next state, reward, terminated
+from ivope.bench.tasks.task import Finite, Step, Task
 
 
-class Simulator(Protocol):
-    def start(self, n: int, rng: np.random.Generator) -> np.ndarray: ...
+class Classic(Task):
+    """Continuous actions lie within `action_bound` of 0."""
 
-    def observe(self, state: np.ndarray) -> np.ndarray: ...
+    action_bound = 1.0
+    negligible = 1.01e-4  # 917 steps at gamma 0.99
 
-    def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step: ...
 
-
-class CartPole:
+class CartPole(Classic):
     """CartPole-v1. The state is position, speed, angle and spin."""
 
-    def start(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(-0.05, 0.05, (n, 4))
+    name, time_limit, n_actions = "CartPole-v1", 500, 2
 
-    def observe(self, state: np.ndarray) -> np.ndarray:
-        return state.astype(np.float32)
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(-0.05, 0.05, (count, 4))
 
     def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step:
         _, speed, angle, spin = state.T
@@ -42,11 +37,13 @@ class CartPole:
         return state, np.ones(len(state)), fell
 
 
-class Pendulum:
+class Pendulum(Classic):
     """Pendulum-v1. The state is the angle from upright, and the spin."""
 
-    def start(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform([-np.pi, -1], [np.pi, 1], (n, 2))
+    name, time_limit, action_bound = "Pendulum-v1", 200, 2.0
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform([-np.pi, -1], [np.pi, 1], (count, 2))
 
     def observe(self, state: np.ndarray) -> np.ndarray:
         return np.column_stack([np.cos(state[:, 0]), np.sin(state[:, 0]), state[:, 1]]).astype(np.float32)
@@ -59,11 +56,13 @@ class Pendulum:
         return np.column_stack([angle + 0.05 * spin, spin]), reward, np.zeros(len(state), bool)
 
 
-class Acrobot:
+class Acrobot(Classic):
     """Acrobot-v1. The state is the shoulder's and the elbow's angle, and then their spins."""
 
-    def start(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(-0.1, 0.1, (n, 4))
+    name, time_limit, n_actions = "Acrobot-v1", 500, 3
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(-0.1, 0.1, (count, 4))
 
     def observe(self, state: np.ndarray) -> np.ndarray:
         shoulder, elbow, *spins = state.T
@@ -97,8 +96,10 @@ class Acrobot:
         return np.stack([shoulder_spin, elbow_spin, shoulder_rate, elbow_rate])
 
 
-class FrozenLake:
-    """FrozenLake-v1 on slippery ice, read from the environment's own table."""
+class FrozenLake(Classic, Finite):
+    """FrozenLake-v1 on slippery ice, read from the environment's own table. An event is the square reached."""
+
+    name, time_limit, n_actions, shape = "FrozenLake-v1", 100, 4, (16,)
 
     @cached_property
     def tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -113,40 +114,37 @@ class FrozenLake:
                 reward[reached], ends[reached] = max(reward[reached], prize), ended
         return chances, reward, ends
 
-    def start(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        return np.zeros(n, np.int64)
+    def starts(self) -> np.ndarray:
+        return np.zeros((1, 1), np.int64)
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.starts().repeat(count, axis=0)
 
     def observe(self, state: np.ndarray) -> np.ndarray:
-        return state
+        return state[:, 0]
 
-    def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step:
-        chances, reward, ends = self.tables
-        reached = draw_actions(chances[state, action], rng)
-        return reached, reward[reached], ends[reached]
+    def chances(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        return self.tables[0][state[:, 0], action]
 
-    def exact_value(self, probabilities: np.ndarray, gamma: float) -> float:
-        """The value at the start square of the policy with `probabilities` [square, action]."""
-        chances, reward, ends = self.tables
-        moves = np.einsum("sa,san->sn", probabilities, chances)
-        return float(np.linalg.solve(np.eye(16) - gamma * moves * ~ends, moves @ reward)[0])
+    def move(self, state: np.ndarray, action: np.ndarray, event: np.ndarray) -> Step:
+        _, reward, ends = self.tables
+        return event[:, None], reward[event], ends[event]
 
 
-class PendulumRow:
+class PendulumRow(Classic):
     """Eight hanging pendulums joined by springs, in a gusty wind. Three fans should keep them plumb.
 
     The state is eight angles and then eight spins. Every one of them is in the reward.
     """
 
+    name, time_limit, action_size = "PendulumRow-v0", 200, 3
     WIND = np.array([1.5, 1.2, 0.4, -0.8, -1.1, -0.2, 0.9, 1.3])
     STIFFNESS = np.linspace(2.0, 4.0, 8)
     FANS = 2.5 * np.exp(-0.5 * ((np.arange(8) - np.array([[0.5], [3.5], [6.5]])) / 1.2) ** 2)  # [fan, pendulum]
     GUST = 0.08
 
-    def start(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(-0.3, 0.3, (n, 16))
-
-    def observe(self, state: np.ndarray) -> np.ndarray:
-        return state.astype(np.float32)
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(-0.3, 0.3, (count, 16))
 
     def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step:
         angle, spin, blow = state[:, :8], state[:, 8:], np.clip(action, -1, 1)

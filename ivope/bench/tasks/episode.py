@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ivope.bench.tasks import N_ACTIONS, Task
+from ivope.bench.tasks import N_ACTIONS, Bsuite
 from ivope.errors import InputError
 
 
 class Episode:
     """One episode of a task, from a start state drawn with `rng`."""
 
-    def __init__(self, task: Task, rng: np.random.Generator) -> None:
+    def __init__(self, task: Bsuite, rng: np.random.Generator) -> None:
         self._task, self._rng = task, rng
         self._state = task.start(1, rng)
         self.ended = False

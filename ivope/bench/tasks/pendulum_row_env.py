@@ -5,7 +5,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ivope.bench.gym_tasks import TASKS
 from ivope.bench.tasks.classic import PendulumRow
 
 
@@ -29,4 +28,4 @@ class PendulumRowEnv(gymnasium.Env):
         return self._simulator.observe(self.state), float(reward[0]), False, False, {}
 
 
-gymnasium.register("PendulumRow-v0", f"{__name__}:PendulumRowEnv", max_episode_steps=TASKS["PendulumRow-v0"].time_limit)
+gymnasium.register("PendulumRow-v0", f"{__name__}:PendulumRowEnv", max_episode_steps=PendulumRow.time_limit)

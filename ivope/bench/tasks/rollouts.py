@@ -13,7 +13,6 @@ from ivope.ope.data.transitions import Transitions
 from ivope.ope.returns import Return
 
 FIRST_WAVE = 32  # episodes that show how many more a log needs
-NEGLIGIBLE = 1e-4  # the discount at which a rollout stops
 
 
 class Rows(NamedTuple):
@@ -29,31 +28,42 @@ class Rows(NamedTuple):
 
 
 def play(
-    task: Task, policies: Sequence[Policy], state: np.ndarray, limit: int | None, rng: np.random.Generator
+    task: Task, policies: Sequence[Policy], state: np.ndarray, rng: np.random.Generator, steps: int | None = None
 ) -> Iterator[Rows]:
-    """An episode from each state, of at most `limit` steps. Episode i follows policy i, counting round the list."""
+    """An episode from each state, for `steps` steps or else until the task truncates it.
+
+    Episode i follows policy i, counting round the list.
+    """
     episode, obs = np.arange(len(state)), task.observe(state)
     for step in itertools.count(1):
-        action = _actions(task, policies, obs, episode % len(policies), rng)
+        action = _actions(task, policies, obs, episode, rng)
         state, reward, terminated = task.step(state, action, rng)
         next_obs = task.observe(state)
-        yield Rows(episode, obs, action, reward, next_obs, terminated, ~terminated & (step == limit))
-        if step == limit or terminated.all():
+        cut = step == steps if steps else task.truncated(state) | (step == task.time_limit)
+        yield Rows(episode, obs, action, reward, next_obs, terminated, ~terminated & cut)
+        obs, ended = next_obs, terminated | cut
+        if ended.all():
             return
-        obs = next_obs
-        if terminated.any():
-            running = np.flatnonzero(~terminated)
+        if ended.any():
+            running = np.flatnonzero(~ended)
             episode, state, obs = episode[running], state[running], take(obs, running)
+
+
+def roll_out(
+    task: Task, policy: Policy, state: np.ndarray, returns: Return, rng: np.random.Generator
+) -> tuple[np.ndarray, int]:
+    """The return of one episode from each state, [n], and the steps that they took in all."""
+    total, taken = np.zeros(len(state)), 0
+    for step, rows in enumerate(play(task, [policy], state, rng, returns.length(task.negligible))):
+        total[rows.episode] += returns.gamma**step * rows.reward
+        taken += len(rows.episode)
+    return total, taken
 
 
 def rollout_returns(
     task: Task, policy: Policy, state: np.ndarray, returns: Return, rng: np.random.Generator
 ) -> np.ndarray:
-    """The return of one episode from each state, [n]."""
-    total = np.zeros(len(state))
-    for step, rows in enumerate(play(task, [policy], state, returns.length(NEGLIGIBLE), rng)):
-        total[rows.episode] += returns.gamma**step * rows.reward
-    return total
+    return roll_out(task, policy, state, returns, rng)[0]
 
 
 def record(
@@ -70,7 +80,7 @@ def record(
     while recorded < rows:
         count = wave or (int(1.1 * (rows - recorded) * episodes / recorded) + 1 if recorded else FIRST_WAVE)
         starts.append(task.start(count, rng))
-        for step in play(task, behaviours, starts[-1], task.time_limit, rng):
+        for step in play(task, behaviours, starts[-1], rng):
             steps.append(step._replace(episode=step.episode + episodes))
             recorded += len(step.episode)
         episodes += count
@@ -85,9 +95,10 @@ def record(
 
 
 def _actions(
-    task: Task, policies: Sequence[Policy], obs: Observations, turn: np.ndarray, rng: np.random.Generator
+    task: Task, policies: Sequence[Policy], obs: Observations, episode: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     if len(policies) == 1:
         return task.draw(policies[0], obs, rng)
+    turn = episode % len(policies)
     drawn = [task.draw(policy, take(obs, np.flatnonzero(turn == at)), rng) for at, policy in enumerate(policies)]
     return np.concatenate(drawn)[np.argsort(np.argsort(turn, kind="stable"))]

@@ -17,6 +17,8 @@ class Task(ABC):
         n_actions: how many discrete actions there are. None means continuous actions [n, action_size].
         time_limit: where a recorded episode is truncated. True values ignore it.
         batch: how many episodes are best run side by side.
+        budget: the steps that one true value may take, where nothing promises its precision.
+        negligible: the discount at which a rollout stops.
     """
 
     name: str
@@ -24,6 +26,8 @@ class Task(ABC):
     action_size: int = 1
     time_limit: int | None = None
     batch: int = 2000
+    budget: int = 5_000_000
+    negligible: float = 1e-4
 
     @abstractmethod
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -36,6 +40,10 @@ class Task(ABC):
     def observe(self, state: np.ndarray) -> Observations:
         """What a policy sees and a log holds."""
         return state.astype(np.float32)
+
+    def truncated(self, state: np.ndarray) -> np.ndarray:
+        """Which recorded episodes the task itself cuts short here, [n]."""
+        return np.zeros(len(state), bool)
 
     def draw(self, policy: Policy, obs: Observations, rng: np.random.Generator) -> np.ndarray:
         """One of the policy's actions for each observation."""

@@ -1,13 +1,19 @@
 """True values: by dynamic programming on a finite task, and from rollouts on any other."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivope.bench.tasks.rollouts import rollout_returns
+from ivope import progress
+from ivope.bench.cache import cached, fingerprint
+from ivope.files import atomic_path
+from ivope.errors import InputError
+from ivope.bench.tasks.rollouts import roll_out
 from ivope.bench.tasks.task import Finite, Task
 from ivope.ope.data.policies import Policy
 from ivope.ope.returns import MAX_HORIZON, Return
@@ -31,25 +37,34 @@ def true_values(
     share: float = 0.002,
     error: float = 0.0,
     batches: tuple[int, int] = (1, 1000),
+    steps: float = math.inf,
     starts: np.ndarray | None = None,
 ) -> dict[str, Truth]:
     """Each policy's value by name, from the states `starts` or else from the task's own start distribution.
 
     Rollouts go on until each standard error is within `error`, or within `share` of the spread between the best
-    policy and the worst. `batches` are the least and the most batches of episodes for one policy.
+    policy and the worst. `batches` are the least and the most batches of episodes for one policy, which also
+    gets no more once it has taken `steps` steps.
     """
-    returns = replace(returns, patience=returns.patience or MAX_HORIZON)
     if isinstance(task, Finite):
         process = Process.of(task)
         tables = {each.name: each.probabilities(task.observe(task.states()), task.n_actions, rng) for each in policies}
         return {name: Truth(process.value(table, returns), 0.0) for name, table in tables.items()}
 
+    if returns.gamma == 1 and not (returns.horizon or returns.patience):
+        returns = replace(returns, patience=MAX_HORIZON)
+    taken = {policy.name: 0 for policy in policies}
+
     def batch(policy: Policy) -> np.ndarray:
         """Returns as [start, repeat]. Drawn starts count as repeats, so their variation is part of the error."""
-        if starts is None:
-            return rollout_returns(task, policy, task.start(task.batch, rng), returns, rng)[None]
-        repeated = starts.repeat(max(2, task.batch // len(starts)), axis=0)
-        return rollout_returns(task, policy, repeated, returns, rng).reshape(len(starts), -1)
+        state = task.start(task.batch, rng) if starts is None else starts.repeat(max(2, task.batch // len(starts)), 0)
+        totals, count = roll_out(task, policy, state, returns, rng)
+        taken[policy.name] += count
+        return totals.reshape(1 if starts is None else len(starts), -1)
+
+    def needs_more(name: str) -> bool:
+        enough = max(error, share * float(np.ptp([truth.value for truth in truths.values()])))
+        return truths[name].error > enough and len(samples[name]) < batches[1] and taken[name] < steps
 
     def summary(policy: Policy) -> Truth:
         table = np.hstack(samples[policy.name])
@@ -57,14 +72,24 @@ def true_values(
 
     samples = {policy.name: [batch(policy) for _ in range(batches[0])] for policy in policies}
     truths = {policy.name: summary(policy) for policy in policies}
-    while True:
-        enough = max(error, share * float(np.ptp([truth.value for truth in truths.values()])))
-        vague = [each for each in policies if truths[each.name].error > enough and len(samples[each.name]) < batches[1]]
-        if not vague:
-            return truths
+    while vague := [policy for policy in policies if needs_more(policy.name)]:
         vaguest = max(vague, key=lambda policy: truths[policy.name].error)
         samples[vaguest.name].append(batch(vaguest))
         truths[vaguest.name] = summary(vaguest)
+    return truths
+
+
+def cached_values(name: str, key: Any, find: Callable[[], dict[str, Truth]]) -> dict[str, Truth]:
+    """What `find` returns, kept in the cache. The text of `key` must change with all that shapes it."""
+
+    def make(path: Path) -> None:
+        with progress.stage(f"finding true values on {name}"):
+            truths = find()
+        with atomic_path(path) as scratch:
+            scratch.write_text(json.dumps(truths), encoding="utf-8")
+
+    kept = json.loads(cached(f"truth/{fingerprint(name, key)}.json", make).read_bytes())
+    return {policy: Truth(*pair) for policy, pair in kept.items()}
 
 
 class Process(NamedTuple):

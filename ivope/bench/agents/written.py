@@ -1,52 +1,38 @@
-"""The Gymnasium benchmark's tasks: for each, five policies of clearly different value, best first."""
+"""For each task of the Gymnasium benchmark, five policies of clearly different value, best first."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from ivope.bench.agents.rules import Arrows, Fans, Jittered, SwingUp, Threshold
-from ivope.bench.tasks.classic import Acrobot, CartPole, FrozenLake, Pendulum, PendulumRow, Simulator
+from ivope.bench.tasks.classic import Acrobot, CartPole, FrozenLake, Pendulum, PendulumRow, Classic
 from ivope.ope.data.policies import Act, Policy, draw_actions, epsilon_greedy
 
 
 @dataclass(frozen=True)
-class GymTask:
-    name: str
-    simulator: Simulator
-    time_limit: int
+class Proposals:
+    task: Classic
     policies: dict[str, Act]
     narrow: str
     """The policy which, with a little noise, records the log of poor coverage."""
-    n_actions: int | None = None
-    action_size: int = 1
-    action_bound: float = 1.0
     wide_starts: bool = False
     """Whether start states differ so much in value that the truth must be taken from the log's own."""
 
     def noisy(self, policy: str, noise: float) -> Policy:
         """With discrete actions `noise` is epsilon; else a standard deviation, as a share of the largest action."""
-        act = self.policies[policy]
-        if self.n_actions:
-            return Policy(policy, epsilon_greedy(act, noise, self.n_actions))
-        return Policy(policy, Jittered(act, noise * self.action_bound, self.action_bound))
-
-    def draw(self, policy: Policy, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """One action for each observation."""
-        if self.n_actions:
-            return draw_actions(policy.probabilities(obs, self.n_actions, rng), rng)
-        return policy.actions(obs, self.action_size, rng)
+        act, bound = self.policies[policy], self.task.action_bound
+        if self.task.n_actions:
+            return Policy(policy, epsilon_greedy(act, noise, self.task.n_actions))
+        return Policy(policy, Jittered(act, noise * bound, bound))
 
 
 _BALANCE = Threshold((0.1, 0.3, 3.0, 1.0))
 _CAREFUL = Arrows("<^^^ <.<. ^v<. .>v.")
 _PUMP = Threshold((0, 0, 0, 0, -1.0, 0.5), above=2)
 
-_TASKS = [
-    GymTask(
-        "CartPole-v1",
+_PROPOSALS = [
+    Proposals(
         CartPole(),
-        time_limit=500,
-        n_actions=2,
         narrow="balance",
         policies={
             "balance": _BALANCE,
@@ -56,11 +42,8 @@ _TASKS = [
             "random": epsilon_greedy(_BALANCE, 1.0, 2),
         },
     ),
-    GymTask(
-        "Pendulum-v1",
+    Proposals(
         Pendulum(),
-        time_limit=200,
-        action_bound=2.0,
         narrow="half_swing",
         wide_starts=True,
         policies={
@@ -71,11 +54,8 @@ _TASKS = [
             "brake": SwingUp(torque=1.0, energy=-30.0, catches=False),
         },
     ),
-    GymTask(
-        "FrozenLake-v1",
+    Proposals(
         FrozenLake(),
-        time_limit=100,
-        n_actions=4,
         narrow="direct",
         policies={
             "careful": _CAREFUL,
@@ -85,11 +65,8 @@ _TASKS = [
             "direct": Arrows("v>v< v.v. >vv. .>>."),
         },
     ),
-    GymTask(
-        "Acrobot-v1",
+    Proposals(
         Acrobot(),
-        time_limit=500,
-        n_actions=3,
         narrow="brake",
         policies={
             "pump": _PUMP,
@@ -99,11 +76,8 @@ _TASKS = [
             "brake": Threshold((0, 0, 0, 0, 1.0, -0.5), above=2),
         },
     ),
-    GymTask(
-        "PendulumRow-v0",
+    Proposals(
         PendulumRow(),
-        time_limit=200,
-        action_size=3,
         narrow="damped",
         policies={
             "damped": Fans(1.0, angle_gain=2.0, spin_gain=2.0),
@@ -115,4 +89,4 @@ _TASKS = [
     ),
 ]
 
-TASKS = {task.name: task for task in _TASKS}
+TASKS = {each.task.name: each for each in _PROPOSALS}
