@@ -18,7 +18,15 @@ from ivope.errors import InputError
 
 _INSTALLED = tuple({sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/", "<frozen"})
 # What Python itself adds to a class. Some of it appears only once the class has been used.
-_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__annotations__", "__doc__", "_abc_impl"}
+_BOOKKEEPING = {
+    "__dict__",
+    "__weakref__",
+    "__slotnames__",
+    "__firstlineno__",
+    "__annotations__",
+    "__doc__",
+    "_abc_impl",
+}
 
 
 class Own:

@@ -12,15 +12,15 @@ from ivope.bench.agents.choice import choose_agents
 from ivope.bench.agents.recipe import load_recipe
 from ivope.bench.cache import SIMULATORS, cached, fingerprint, source_digest
 from ivope.bench.case import Case
+from ivope.bench.own import digest
+from ivope.bench.tasks import Bsuite, load_task
 from ivope.bench.tasks.rollouts import record
 from ivope.bench.tasks.values import cached_values, true_values
-from ivope.bench.own import digest
-from ivope.ope.data.policies import Policy
-from ivope.ope.returns import Return
-from ivope.bench.tasks import Bsuite, load_task
 from ivope.errors import InputError, unknown
 from ivope.files import data_folder
+from ivope.ope.data.policies import Policy
 from ivope.ope.data.transitions import Transitions
+from ivope.ope.returns import Return
 
 REGIMES = ("near", "replay")
 ROWS = 180_000
@@ -31,16 +31,28 @@ NEAR_EPSILON = 0.2
 _POLICY_RUN, _TRUTH, _REPLAY_RUN, _NEAR_LOG = range(4)
 
 
-def load_cases(task: str, noise: float, regime: str = "near", rows: int = ROWS, seed: int = 0, *, gamma: float | None = None, horizon: int | None = None) -> list[Case]:
+def load_cases(
+    task: str,
+    noise: float,
+    regime: str = "near",
+    rows: int = ROWS,
+    seed: int = 0,
+    *,
+    gamma: float | None = None,
+    horizon: int | None = None,
+) -> list[Case]:
     """The logs of one benchmark setting, each with the policies to evaluate on it. `seed` changes only the logs.
 
     `near` has a case for each policy, logged by that policy with more exploration. `replay` has one case: the
-    buffer of a training run, and five checkpoints of another. True values are for `gamma` and `horizon`, as in `evaluate`.
+    buffer of a training run, and five checkpoints of another. True values are for `gamma` and `horizon`.
     """
     simulator = load_task(task, noise)
     check_setting(regime, rows, seed)
     returns, agents = Return.of(gamma, horizon), load_agents(simulator, regime)
-    label, policies = f"{task}, noise {simulator.noise:g}, {regime}", {name: each.policy for name, each in agents.items()}
+    label, policies = (
+        f"{task}, noise {simulator.noise:g}, {regime}",
+        {name: each.policy for name, each in agents.items()},
+    )
     truths = _truths(simulator, agents, returns)
     if regime == "replay":
         return [Case.of(label, replay_log(simulator, rows, seed), policies, truths, returns)]

@@ -27,13 +27,12 @@ def evaluate_cases(cases: Sequence[Case], side_by_side: bool = False, **settings
         found = [_evaluated(case, None, settings) for case in cases]
     results = []
     for case, result in zip(cases, found, strict=True):
-        known = result.gamma == case.gamma
+        known = (result.gamma, result.horizon) == (case.gamma, case.horizon)
         results.append(
             replace(
                 result,
                 estimates=[replace(row, truth=case.truth[row.policy] if known else None) for row in result.estimates],
                 logs=[{"name": case.name} | log for log in result.logs],
-                notes=result.notes + [f"True values are known only at gamma {case.gamma:g}."] * (not known),
             )
         )
     return replace(

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ivope import progress
-from ivope.cli import executor_options, wandb_options
+from ivope.cli import executor_options, policy_options, wandb_options
 from ivope.errors import InputError
 from ivope.files import atomic_path, check_writable
 
 _AXES = {
-    "--task": ("tasks", str, "NAME", "catch, mountain_car, cartpole, or a Gymnasium task such as CartPole-v1"),
+    "--task": ("tasks", str, "NAME", "catch, mountain_car, cartpole, a Gymnasium id such as CartPole-v1, or a family"),
     "--noise": ("noises", float, "P", "the chance that an action is replaced at random"),
     "--regime": ("regimes", str, "NAME", "near or replay; on a Gymnasium task, good or poor"),
+    "--part": ("regimes", str, "NAME", "with families: tuning or set_aside (default: both)"),
     "--estimator": ("estimators", str, "NAME", "as in `ivope evaluate`"),
     "--seed": ("seeds", int, "S", "the seed of a log and of its fits"),
     "--rows": ("rows", int, "N", "a log's length"),
@@ -27,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help="quick (about five minutes), near, replay, gym, calibration, demand, low-dimensional or dsprites, or a "
+        help="quick (about five minutes), near, replay, gym, calibration, families, episodes, demand, "
+        "low-dimensional or dsprites, or a "
         "grid's .toml file; may be several",
     )
     axis = parser.add_argument_group(
@@ -36,6 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, (name, kind, metavar, text) in _AXES.items():
         axis(flag, dest=name, type=kind, action="extend", nargs="+", metavar=metavar, help=text)
     axis("--first-seed", type=int, metavar="S", help="count a suite's seeds from S (default: 0)")
+    axis("--gamma", type=float, help="the discount (default: 0.99, or 1 with --horizon)")
+    axis("--horizon", type=int, metavar="N", help="estimate the reward of an episode's first N steps")
+    own = parser.add_argument_group("your own policies, on any --task").add_argument
+    kinds = "an SB3 zip, an ONNX file or module:function"
+    own("--policy", dest="policies", action="extend", nargs="+", metavar="POLICY", help=kinds)
+    own("--behaviour", metavar="POLICY", help="the policy that records the log")
+    own("--behaviour-epsilon", type=float, default=0.0, metavar="P", help="its chance of a random action")
+    policy_options.add_arguments(parser)
     add("--images", metavar="FILE", help="with dsprites: the real archive, in place of look-alikes")
     add("--device", help="auto, cpu or cuda[:N] (default: auto)")
     add("--json", action="store_true", help="print the result document instead of the tables")
@@ -46,15 +56,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ivope.bench.grid.axes import Grid
     from ivope.bench.grid.benchmark import benchmark, to_json
 
-    asked = _asked(args)
-    if args.plot and ("calibration" not in asked["suites"] or Path(args.plot).suffix not in (".png", ".svg", ".pdf")):
+    with contextlib.redirect_stdout(sys.stderr):  # a user's module may print
+        asked = _asked(args)
+    device = asked.pop("device", "auto")
+    if args.plot and (
+        "calibration" not in Grid.of(asked).suites or Path(args.plot).suffix not in (".png", ".svg", ".pdf")
+    ):
         raise InputError("--plot goes with the calibration suite, and takes a .png, .svg or .pdf file")
     for path in filter(None, (args.out, args.plot)):
         check_writable(path)
     with contextlib.redirect_stdout(sys.stderr), executor_options.opened(args) as executor, progress.showing():
-        document = benchmark(executor=executor, **asked)
+        document = benchmark(device=device, executor=executor, **asked)
     try:
         if args.out:
             _save(to_json(document), args.out)
@@ -69,18 +84,22 @@ def run(args: argparse.Namespace) -> int:
 
 def _asked(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `benchmark`: the file's, and over them the command line's."""
-    from ivope.bench.grid.axes import Grid, read_toml
+    from ivope.bench.grid.axes import read_toml
 
     files = [word for word in args.suites if word.endswith(".toml")]
     if len(files) > 1:
         raise InputError(f"got {len(files)} TOML files; give one, and run the command again for the next")
     asked = read_toml(files[0]) if files else {}
-    names = [*(name for name, *_ in _AXES.values()), "first_seed", "images", "device"]
+    names = [*(name for name, *_ in _AXES.values()), "first_seed", "gamma", "horizon", "images", "device"]
     asked |= {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if suites := [word for word in args.suites if word not in files]:
         asked["suites"] = suites
-    device = asked.pop("device", "auto")
-    return Grid.of(asked).to_dict() | {"device": device}
+    if args.policies:
+        asked["policies"] = {policy.name: policy.act for policy in policy_options.load(args.policies, args)}
+    if args.behaviour:
+        exploring = argparse.Namespace(**vars(args) | {"epsilon": args.behaviour_epsilon})
+        asked["behaviour"] = policy_options.load([args.behaviour], exploring)[0].act
+    return asked
 
 
 def _save(text: str, path: str) -> None:

@@ -9,7 +9,7 @@ from ivope.report import benchmark_charts, comparisons, published, scores
 from ivope.report.contents import Block, Chart, Contents, Remarks, Section, Table, counted, number, settings_table
 
 # What sets one cell apart from another. A row has those that apply to its kind.
-CELL = ["task", "design", "regime", "rows", "noise", "estimator", "seed"]
+CELL = ["task", "design", "regime", "rows", "noise", "horizon", "estimator", "seed"]
 _SIZES = "Each task and regime is shown at its largest size of log, among those that the most estimators ran on."
 
 
@@ -26,6 +26,7 @@ def contents(document: dict[str, Any]) -> Contents:
     if not rows and not failures:
         raise InputError("it holds no cells")
     values, fits = [row for row in rows if "task" in row], [row for row in rows if "task" not in row]
+    families, others = ([row for row in values if ("covered" in row) == kind] for kind in (True, False))
     problems = dict.fromkeys(row["task"] if "task" in row else row["design"] for row in rows)
     facts = {
         "cells": f"{len(cells(rows)):,}",
@@ -35,13 +36,14 @@ def contents(document: dict[str, Any]) -> Contents:
         "minutes of fitting": number(sum(row["seconds"] or 0 for row in rows) / 60, digits=3),
     }
     lead = [f"Estimates against known answers, on {', '.join(problems).replace('_', ' ')}."] if rows else []
-    if values:
+    if others:
         lead[0] += " An error is that of the unclipped value, and a failed estimate counts as an infinite error."
     failed = pd.DataFrame({"cell": failure["cell"], "error": failure["error"]} for failure in failures)
     settings = settings_table("grid", "Grid", document.get("grid", {}))
     settings += settings_table("machine", "Machine", document.get("machine", {}))
     sections = [
-        *(_policy_values(values) if values else []),
+        Section("Families", _families(families) if families else []),
+        *(_policy_values(others) if others else []),
         Section("Regression", _regression(fits) if fits else []),
         Section("Failures", [Table("failures", "Failures", failed)] if failures else []),
         Section("Data and settings", settings + _all_rows("cells", values) + _all_rows("fits", fits)),
@@ -87,6 +89,15 @@ def _policy_values(rows: list[dict[str, Any]]) -> list[Section]:
     ]
     sections = [Section(chart.title, [chart]) for chart in charts if not chart.frame.empty]
     return [*sections, Section("Scores", _scores(rows))]
+
+
+def _families(rows: list[dict[str, Any]]) -> list[Block]:
+    frame = scores.with_spread(scores.frame_of(rows))
+    columns = ["task", "regime", "estimator", "seed", "policy", "relative_miss", "relative_width", "holds", "ok"]
+    caption = "A dot for each log and policy. One that is further out than half the spread is drawn at the edge."
+    chart = Chart("families", "Errors by family", caption, frame[columns], benchmark_charts.family_errors)
+    tables = _scores(rows)
+    return [*tables[:1], chart, *tables[1:]]
 
 
 def _scores(rows: list[dict[str, Any]]) -> list[Block]:

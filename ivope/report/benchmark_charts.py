@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ivope.report import published
-from ivope.report.sheet import GREY, Key, Sheet, keys_for, log_scale, margin_for, name_rows, rows_height
+from ivope.report.sheet import AMBER, BLUE, GREY, Key, Sheet, keys_for, log_scale, margin_for, name_rows, rows_height
 
 PUBLISHED = Key("published, on other data", GREY, line=":", hollow=True)
 FLAGGED = Key("marked unreliable", GREY, hollow=True)
@@ -88,6 +88,22 @@ def _means(axes: Axes, rows: pd.DataFrame, column: str, keys: dict[str, Key]) ->
         axes.plot([0, mean], [place, place], color=colour, linewidth=11, alpha=0.3, solid_capstyle="butt")
         axes.plot(own[column], place + spread, ".", color=colour, markersize=4, alpha=0.7)
         axes.plot([mean], [place], "|", color=colour, markersize=12, markeredgewidth=2.2)
+
+
+def family_errors(frame: pd.DataFrame) -> Sheet:
+    """A panel for each estimator and part, and a row for each family."""
+    panels = _panels(frame, "estimator", "regime")
+    held, missed = Key("ok, and its interval holds", BLUE), Key("ok, and it misses", AMBER, "D")
+    size = 4.8, rows_height(max(rows.task.nunique() for rows in panels.values()))
+    sheet = Sheet(list(panels), [held, missed, FLAGGED], size=size, columns=2, left=margin_for(list(frame.task)))
+    for axes, rows in zip(sheet.panels, panels.values(), strict=True):
+        places, names = pd.factorize(rows.task)
+        name_rows(axes, list(names))
+        axes.axvline(0, color=GREY, linewidth=1)
+        for key, kind in ((FLAGGED, ~rows.ok), (held, rows.ok & rows.holds), (missed, rows.ok & ~rows.holds)):
+            axes.plot(rows.relative_miss[kind].clip(-0.5, 0.5), places[kind], **key.style, markersize=4, alpha=0.7)
+        axes.set(xlabel="(estimate - truth) / spread of true values", xlim=(-0.53, 0.53))
+    return sheet
 
 
 def error_by_time(frame: pd.DataFrame) -> Sheet:

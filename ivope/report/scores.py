@@ -50,6 +50,8 @@ def frame_of(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
     numeric = ["noise", "raw_value", "low", "high", "tabular", "log_return"]
     frame[numeric] = frame[numeric].astype(float)
     frame["noise"] = frame.noise.fillna(0)
+    if "horizon" in frame:  # episode rewards are not to be averaged with discounted values
+        frame["task"] += frame.horizon.map(lambda steps: "" if pd.isna(steps) else f", horizon {steps:.0f}")
     return frame.assign(
         # A failure is an infinite error, so that no mean can skip it.
         error=(frame.raw_value - frame.truth).abs().fillna(np.inf),
@@ -133,8 +135,8 @@ def gym_tables(frame: pd.DataFrame) -> list[Table]:
     return [Table("Mean absolute error / worst error over the allowance", table)]
 
 
-def _share(flags: pd.Series) -> str:
-    return f"{flags.mean():.0%}" if len(flags) else ""
+def _share(flags: pd.Series, decimals: int = 0) -> str:
+    return f"{flags.mean():.{decimals}%}" if len(flags) else ""
 
 
 def width_ratio(rows: pd.DataFrame) -> float:
@@ -201,6 +203,59 @@ def _selection(frame: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def episode_tables(frame: pd.DataFrame) -> list[Table]:
+    def summary(rows: pd.DataFrame) -> pd.Series:
+        spread = rows.groupby(LOG[1:]).truth.transform(np.ptp)
+        allowances = rows.error / np.maximum(0.03 * spread, 0.01 * rows.truth.abs())
+        figures = {"rows": len(rows), "spread": spread.mean(), "mean error": rows.error.mean()}
+        shares = {"within allowance": _share(allowances <= 1), "holds": _share(rows.holds), "ok": _share(rows.ok)}
+        return pd.Series(figures | {"worst / allowance": allowances.max()} | shares)
+
+    table = frame.groupby(["estimator", "task"], sort=False).apply(summary)
+    return [Table("Episode reward. The allowance is 3% of the policies' spread, or 1% of the value", table)]
+
+
+def with_spread(frame: pd.DataFrame) -> pd.DataFrame:
+    """Adds the spread of true values on each row's log, and the row's miss and width as shares of it."""
+    logs = frame.groupby([*LOG, "estimator"]).truth
+    spread = logs.transform(np.ptp)
+    return frame.assign(
+        relative_miss=(frame.value.astype(float) - frame.truth) / spread,
+        relative_width=(frame.high - frame.low) / spread,
+        regret=(logs.transform("max") - frame.truth) / spread,
+    )
+
+
+def family_tables(frame: pd.DataFrame) -> list[Table]:
+    def summary(rows: pd.DataFrame) -> pd.Series:
+        ok, winners = rows[rows.ok], rows[rows.winner.astype(bool)]
+        logs = rows.groupby(LOG).ngroups
+        no_better = rows[rows.truth <= rows.log_truth]
+        figures = {
+            "rows": len(rows),
+            "ok that hold": _share(ok.holds),
+            "out by a width": _share(ok.relative_miss.abs() > ok.relative_width + 1e-9, 1),
+            "covered that are ok": _share(rows.ok[rows.covered.astype(bool)]),
+            "uncovered that are ok": _share(rows.ok[~rows.covered.astype(bool)]),
+            "RMSE": float(np.sqrt((ok.relative_miss**2).mean())),
+            "width": float(ok.relative_width.median()),
+            # A log with no winner loses the whole spread.
+            "regret": f"{(winners.regret.sum() + logs - len(winners)) / logs:.1%}",
+            "false beats_log": f"{no_better.beats_log.eq(True).sum()} of {len(no_better)}",
+        }
+        return pd.Series(figures)
+
+    frame = with_spread(frame).assign(part=frame.regime, family=frame.task.str.partition(",")[0])
+    parts = frame.groupby(["estimator", "part"], sort=False).apply(summary)
+    held = frame[frame.ok].groupby(["estimator", "part", "family"]).holds.mean().groupby(["estimator", "part"]).min()
+    parts.insert(2, "in the worst family", held.map("{:.0%}".format).reindex(parts.index).fillna(""))
+    scale = "RMSE and median width are of ok rows; they and regret are over the spread of true values"
+    return [Table(f"By part. {scale}", parts)] + [
+        Table(f"{estimator}, on each family of the part {part}", rows.groupby("family", sort=False).apply(summary))
+        for (estimator, part), rows in frame.groupby(["estimator", "part"], sort=False)
+    ]
+
+
 def regression_tables(frame: pd.DataFrame) -> list[Table]:
     frame = frame.assign(column=frame.design + ", " + frame.rows.map("{:,}".format))
     medians = frame.groupby(["estimator", "column"], sort=False)[["error", "seconds"]].median()
@@ -216,6 +271,8 @@ TABLES: dict[str, Callable[[pd.DataFrame], list[Table]]] = {
     "replay": replay_tables,
     "gym": gym_tables,
     "calibration": calibration_tables,
+    "families": family_tables,
+    "episodes": episode_tables,
     "demand": regression_tables,
     "low-dimensional": regression_tables,
     "dsprites": regression_tables,

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ivope import InputError, progress
+from ivope.bench import cache
 from ivope.bench.grid import accuracy, cell, runner
 from ivope.bench.grid.axes import Grid
 from ivope.bench.grid.benchmark import benchmark
@@ -78,10 +79,10 @@ def test_a_worker_with_other_code_is_refused(squares):
 def test_the_key_follows_the_device_the_libraries_and_the_agents(tmp_path, monkeypatch):
     (one,) = cells_of(Grid.of({"tasks": "catch", "estimators": "kiv"}))
     for name in ("agents", "envs"):
-        shutil.copytree(cell.data_folder(name), tmp_path / name)
+        shutil.copytree(cache.data_folder(name), tmp_path / name)
     keys = [one.key("cpu"), one.key("cuda:0")]
-    monkeypatch.setattr(cell, "data_folder", lambda name: tmp_path / name)
-    monkeypatch.setattr(cell, "_digest", cell._digest.__wrapped__)
+    monkeypatch.setattr(cache, "data_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr(cell, "source_digest", cache.source_digest.__wrapped__)
     (tmp_path / "agents/catch/near_0.0.safetensors").write_bytes(b"")
     keys.append(one.key("cpu"))
     monkeypatch.setattr(cell, "versions", lambda: {"torch": "0"})

@@ -5,11 +5,18 @@ from scipy.ndimage import map_coordinates
 
 from ivope import InputError, Transitions
 from ivope.bench.regimes import load_agents, load_cases, load_log
-from ivope.bench.rollouts import returns
 from ivope.bench.tasks import load_task
-from ivope.bench.truth import catch_value, tabular_estimate, true_value
+from ivope.bench.tasks.rollouts import rollout_returns
+from ivope.bench.tasks.values import true_values
+from ivope.bench.truth import catch_value, tabular_estimate
+from ivope.ope.data.policies import Policy
+from ivope.ope.returns import Return
 
 NOISES = [0, 0.1, 0.2, 0.3, 0.4, 0.5]
+
+
+def returns(task, policy, episodes, rng, asked=None):
+    return rollout_returns(task, Policy("p", policy), task.start(episodes, rng), asked or Return(), rng)
 
 
 def agrees(sample, value, error=0.0):
@@ -34,6 +41,13 @@ def test_recorded_values_hold_on_fresh_episodes(name, regime, noise):
         assert agent.error <= {"catch": 0, "mountain_car": 0.03, "cartpole": 0.05}[name]
 
 
+def test_true_values_follow_the_horizon():
+    assert load_cases("catch", 0, rows=90, horizon=8)[0].truth == {"dqn": 0}
+    assert load_cases("catch", 0, rows=90, horizon=9)[0].truth["dqn"] == pytest.approx(1)
+    assert load_cases("mountain_car", 0.3, rows=90, horizon=20)[0].truth == {"dqn": -20}
+    assert load_cases("mountain_car", 0.3, rows=90, horizon=2, gamma=0.5)[0].truth == {"dqn": -1.5}
+
+
 def test_a_recorded_value_holds_in_bsuite_itself():
     agent = load_agents(load_task("cartpole", 0.3))["stochastic"]
     oracle, rng, sample = Cartpole(seed=0), np.random.default_rng(0), np.zeros(60)
@@ -50,11 +64,11 @@ def best_mountain_car_value(task, size=150):
     """Value iteration on a grid of positions and velocities."""
     low, span = np.array([[-1.2], [-0.07]]), np.array([[1.7], [0.14]])
     grid = np.vstack([low + span * np.indices((size, size)).reshape(2, -1) / (size - 1), np.zeros(size**2)])
-    outcomes = [task.move(grid, np.full(size**2, action)) for action in range(3)]
+    outcomes = [task.push(grid.T, np.full(size**2, action)) for action in range(3)]
 
     def at(state):
         return map_coordinates(
-            value.reshape(size, size), (state[:2] - low) / span * (size - 1), order=1, mode="nearest"
+            value.reshape(size, size), (state.T[:2] - low) / span * (size - 1), order=1, mode="nearest"
         )
 
     value = np.zeros(size**2)
@@ -76,7 +90,10 @@ def test_the_shipped_agents_have_learned(noise):
 def test_rollouts_go_on_until_the_error_is_small_enough():
     task = load_task("cartpole", 1)
     policy = load_agents(load_task("cartpole"))["dqn"].policy
-    rough, fine = (true_value(task, policy, limit, np.random.default_rng(0)) for limit in (1, 0.08))
+    rough, fine = (
+        true_values(task, [Policy("p", policy)], Return(), np.random.default_rng(0), error=limit)["p"]
+        for limit in (1, 0.08)
+    )
     assert fine.error <= 0.08 < rough.error
     assert abs(fine.value - rough.value) < 4 * rough.error
 

@@ -8,13 +8,13 @@ from ivope import progress
 from ivope.bench.agents.agent import Agent
 from ivope.bench.agents.network import QPolicy
 from ivope.bench.agents.recipe import Recipe
-from ivope.bench.tasks.rollouts import rollout_returns
-from ivope.bench.tasks.values import true_values
-from ivope.ope.data.policies import Policy
-from ivope.ope.returns import Return
 from ivope.bench.tasks import Bsuite
 from ivope.bench.tasks.catch import Catch
+from ivope.bench.tasks.rollouts import rollout_returns
+from ivope.bench.tasks.values import true_values
 from ivope.bench.truth import catch_value
+from ivope.ope.data.policies import Policy
+from ivope.ope.returns import Return
 
 CHECKPOINTS = 5
 CHECKPOINT_EPSILON = 0.1

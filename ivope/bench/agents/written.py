@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from ivope.bench.agents.rules import Arrows, Fans, Jittered, SwingUp, Threshold
-from ivope.bench.tasks.classic import Acrobot, CartPole, FrozenLake, Pendulum, PendulumRow, Classic
-from ivope.ope.data.policies import Act, Policy, draw_actions, epsilon_greedy
+from ivope.bench.tasks.classic import Acrobot, CartPole, Classic, FrozenLake, Pendulum, PendulumRow
+from ivope.ope.data.policies import Act, Policy, epsilon_greedy
 
 
 @dataclass(frozen=True)

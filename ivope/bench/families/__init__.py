@@ -1,14 +1,12 @@
 """Families of small problems with random parameters. To add one, write its class and list it here."""
 
 import copy
-import json
 import sys
 import zlib
-from pathlib import Path
 
 import numpy as np
 
-from ivope.bench.cache import cached, code_digest, fingerprint
+from ivope.bench.cache import code_digest
 from ivope.bench.case import Case
 from ivope.bench.families import (
     control,
@@ -23,10 +21,10 @@ from ivope.bench.families import (
     queues,
 )
 from ivope.bench.families.family import Family
+from ivope.bench.families.set_aside import driving, markets, operations, sepsis
 from ivope.bench.tasks.rollouts import record
 from ivope.bench.tasks.values import Truth, cached_values, true_values
 from ivope.errors import unknown
-from ivope.files import atomic_path
 from ivope.ope.data.policies import Policy
 
 __all__ = ["FAMILIES", "PARTS", "Family", "load_family"]
@@ -51,6 +49,17 @@ PARTS: dict[str, list[type[Family]]] = {
         navigation.Doors,
         navigation.Ledge,
         medicine.Dosing,
+    ],
+    "set_aside": [
+        driving.Following,
+        driving.Sailing,
+        operations.Depot,
+        operations.Routing,
+        operations.Pumps,
+        markets.Bidding,
+        markets.Articles,
+        markets.Fishery,
+        sepsis.Sepsis,
     ],
 }
 FAMILIES = {kind.name: kind for kinds in PARTS.values() for kind in kinds}
@@ -78,4 +87,6 @@ def load_family(name: str, seed: int, rows: int | None = None) -> Case:
 
     code = code_digest(sys.modules[type(task).__module__], family, fitted)
     truths = cached_values(name, (seed, code, ERROR_SHARE, zlib.crc32(data.reward)), find)
-    return Case.of(name, data, policies, truths, task.returns, covered=dict(task.covered), log_value=truths["log"].value)
+    return Case.of(
+        name, data, policies, truths, task.returns, covered=dict(task.covered), log_value=truths["log"].value
+    )

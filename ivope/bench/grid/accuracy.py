@@ -7,12 +7,16 @@ from typing import Any, ClassVar, Self
 
 from ivope.bench import gym_cases
 from ivope.bench.case import Case
+from ivope.bench.families import PARTS, load_family
 from ivope.bench.grid.cell import Cell, Row
-from ivope.bench.gym_truth import true_values
+from ivope.bench.own import Own
 from ivope.bench.regimes import ROWS, load_cases
+from ivope.bench.tasks.task import Task
+from ivope.bench.tasks.wrapped import GymnasiumTask
 from ivope.bench.truth import tabular_estimate
 from ivope.errors import InputError, unknown
 from ivope.ope.result import Result
+from ivope.ope.returns import Return
 
 _ESTIMATE = ("value", "raw_value", "low", "high", "status", "flags")
 # Rough seconds for one policy on a log of full length. `model` is free beside `auto`.
@@ -21,30 +25,48 @@ _SECONDS = {"auto": 13.0, "model": 1.0, "deepiv": 10.0, "2sls": 1.0}
 
 @dataclass(frozen=True)
 class Setting:
-    """One log. `regime` is `near` or `replay` on a bsuite task, and `good` or `poor` coverage on a Gymnasium one."""
+    """One log, and what is estimated on it.
+
+    Attributes:
+        regime: `near` or `replay` on a bsuite task, `good` or `poor` coverage on a Gymnasium one, a family's part, or
+            `own` for a user's policies.
+        own: with that regime, the `Task` or Gymnasium's specification of it, the policies by name, and the behaviour.
+    """
 
     task: str
     regime: str
     rows: int
     seed: int
     noise: float | None = None
+    gamma: float | None = None
+    horizon: int | None = None
+    own: Own | None = None
 
     def __str__(self) -> str:
-        noise = "" if self.noise is None else f", noise {self.noise:g}"
-        return f"{self.task}, {self.regime}{noise}, {self.rows:,} rows, seed {self.seed}"
+        given = {"noise": self.noise, "gamma": self.gamma, "horizon": self.horizon}
+        details = "".join(f", {name} {value:g}" for name, value in given.items() if value is not None)
+        return f"{self.task}, {self.regime}{details}, {self.rows:,} rows, seed {self.seed}"
 
     def cases(self) -> list[Case]:
-        if self.noise is None:
-            return [gym_cases.load_case(self.task, self.rows, self.seed, self.regime)]
-        return load_cases(self.task, self.noise, self.regime, self.rows, self.seed)
+        asked: dict[str, Any] = {"gamma": self.gamma, "horizon": self.horizon}
+        if self.own:
+            task, policies, behaviour, _ = self.own.open()
+            task = task if isinstance(task, Task) else GymnasiumTask(task)
+            return [gym_cases.own_case(task, policies, behaviour, self.rows, self.seed, Return.of(**asked), self.own)]
+        if self.regime in PARTS:
+            return [load_family(self.task, self.seed, self.rows)]
+        if self.regime in gym_cases.COVERAGES:
+            return [gym_cases.load_case(self.task, self.rows, self.seed, self.regime, **asked)]
+        return load_cases(self.task, self.noise or 0.0, self.regime, self.rows, self.seed, **asked)
 
 
 @dataclass(frozen=True)
 class Choice:
-    """An estimator's name and the settings that differ from its defaults. Unlike the estimator, it needs no torch."""
+    """A built-in estimator by its name and changed settings, which need no torch; or a user's `own`."""
 
     name: str
     settings: tuple[tuple[str, Any], ...] = ()
+    own: Own | None = None
 
     def __str__(self) -> str:
         listed = ", ".join(f"{name}={value}" for name, value in self.settings)
@@ -54,6 +76,8 @@ class Choice:
         """One of `kinds`, which are by default the estimators of a policy's value."""
         from ivope.ope.evaluators.names import METHODS
 
+        if self.own:
+            return self.own.open()
         kinds = kinds or METHODS
         if self.name not in kinds:
             raise unknown("estimator", self.name, kinds)
@@ -76,6 +100,7 @@ class PolicyCell(Cell):
         "bench/grid/accuracy.py",
         "bench/tasks/*.py",
         "bench/agents/*.py",
+        "bench/families/**/*.py",
         "bench/*.py",
         "agents/*.toml",
         "agents/*/*.json",
@@ -111,32 +136,34 @@ class PolicyCell(Cell):
         from ivope.numerics.isolation import isolated
         from ivope.ope.data.policies import Policy
         from ivope.ope.evaluation import run_each
+        from ivope.ope.evaluators.names import methods_named
 
         setting, place = cells[0].setting, device_named(device)
-        methods = {str(cell.estimator): cell.estimator.method() for cell in cells}
+        methods = {str(cell.estimator): next(iter(methods_named(cell.estimator.method()).values())) for cell in cells}
         rows: dict[str, list[Row]] = {name: [] for name in methods}
-        for case in setting.cases():
+        with isolated(setting.seed):  # a user's behaviour may draw from NumPy's or torch's own generator
+            cases = setting.cases()
+        for case in cases:
             policies = [Policy(name, act) for name, act in case.policies.items()]
             with isolated(setting.seed):
                 results = run_each(case.data, policies, methods, case.gamma, setting.seed, place)
-            known = _known(setting, case)
+            known = {name: _known(setting, case, name) for name in case.policies}
             for name, result in results.items():
                 rows[name] += _scored(setting, result, known)
         return list(rows.values())
 
 
-def _known(setting: Setting, case: Case) -> dict[str, Row]:
-    """What each policy's estimates are compared with."""
-    # An interval allows for the draw of start states, so it is judged against the task's own start distribution.
-    population = case.truth if setting.noise is not None else true_values(gym_cases.TASKS[setting.task])[0]
+def _known(setting: Setting, case: Case, policy: str) -> Row:
+    """What a policy's estimates are compared with."""
+    counted = setting.task == "catch" and not (case.horizon or setting.own)
+    family = {"covered": case.covered[policy], "log_truth": case.log_value} if case.covered else {}
     return {
-        name: {
-            "truth": case.truth[name],
-            "population_truth": population[name],
-            "tabular": tabular_estimate(case.data, policy) if setting.task == "catch" else None,
-        }
-        for name, policy in case.policies.items()
-    }
+        "truth": case.truth[policy],
+        "truth_error": case.truth_error[policy],
+        # An interval allows for the draw of start states, so it is judged against the task's own start distribution.
+        "population_truth": (case.population or case.truth)[policy],
+        "tabular": tabular_estimate(case.data, case.policies[policy], case.gamma) if counted else None,
+    } | family
 
 
 def _scored(setting: Setting, result: Result, known: dict[str, Row]) -> list[Row]:
@@ -144,14 +171,16 @@ def _scored(setting: Setting, result: Result, known: dict[str, Row]) -> list[Row
     for row in result.estimates:
         gains = {other: result.difference(row.policy, other) for other in known if other != row.policy}
         rows.append(
-            dataclasses.asdict(setting)
-            | {"policy": row.policy, "estimator": row.estimator}
+            {name: getattr(setting, name) for name in ("task", "regime", "rows", "seed", "noise")}
+            | {"gamma": result.gamma, "horizon": result.horizon, "policy": row.policy, "estimator": row.estimator}
             | {name: getattr(row, name) for name in _ESTIMATE}
             | known[row.policy]
             | {
                 "seconds": round(row.seconds, 4),
                 "log_return": result.logs[0]["return"],
                 "bound": result.logs[0]["bounds"][1],
+                "winner": row.policy == result.winner,
+                "beats_log": dataclasses.replace(result, estimates=[row]).beats_log,
                 "gains": {
                     other: [gain.low, gain.high] for other, gain in gains.items() if gain and gain.low is not None
                 },

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ivope.bench.grid.accuracy import Choice
+from ivope.bench.own import Own
 from ivope.bench.regimes import MAX_ROWS
 from ivope.bench.scoring import FIVE
 from ivope.errors import InputError, unknown
 from ivope.files import PathLike
+from ivope.ope.data.policies import Act
+from ivope.ope.returns import Return
 
 OTHERS = ["model", "deepiv", "agmm", "2sls"]
 MAX_SEED = 2**32 - 1
@@ -31,6 +34,10 @@ class Grid:
     rows: tuple[int, ...] = ()
     first_seed: int = 0
     images: str | None = None
+    gamma: float | None = None
+    horizon: int | None = None
+    policies: dict[str, Act] | None = None
+    behaviour: Act | None = None
 
     @classmethod
     def of(cls, asked: Mapping[str, Any]) -> "Grid":
@@ -44,18 +51,29 @@ class Grid:
             "seeds": lambda seed: _whole("a seed", seed, 0, MAX_SEED),
             "rows": lambda rows: _whole("rows", rows, 1, MAX_ROWS),
         }
+        singles: dict[str, Callable[[Any], Any]] = {
+            "first_seed": lambda seed: _whole("the first seed", seed, 0, MAX_SEED - 100),
+            "images": str,
+            "gamma": lambda gamma: Return.of(gamma).gamma,
+            "horizon": lambda horizon: Return.of(horizon=horizon).horizon,
+            "policies": _policies,
+            "behaviour": lambda behaviour: _policies({"behaviour": behaviour})["behaviour"],
+        }
         axes: dict[str, Any] = {}
         for name, given in asked.items():
-            if name == "first_seed":
-                axes[name] = _whole("the first seed", given, 0, MAX_SEED - 100)
-            elif name == "images":
-                axes[name] = str(given)
-            elif name in checks:
+            if name not in checks | singles:
+                raise unknown("grid key", name, checks | singles)
+            if name in checks:
                 several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
                 axes[name] = tuple(dict.fromkeys(map(checks[name], given if several else [given])))
-            else:
-                raise unknown("grid key", name, [*checks, "first_seed", "images"])
-        grid = cls(**axes)
+            elif given is not None:
+                axes[name] = singles[name](given)
+        grid = cls(**axes | {"estimators": _numbered(axes.get("estimators", ()))})
+        if len({grid.policies is None, grid.behaviour is None}) > 1 or (grid.policies and not grid.tasks):
+            raise InputError(
+                "your own policies need all three of tasks, policies and behaviour (--task, --policy and --behaviour); "
+                "the behaviour is the policy that records the log"
+            )
         if grid.seeds and grid.first_seed:
             raise InputError("both seeds and a first seed were given; list the seeds, or give only the first")
         if grid == cls():
@@ -67,8 +85,17 @@ class Grid:
         return self.seeds or tuple(range(self.first_seed, self.first_seed + count))
 
     def to_dict(self) -> dict[str, Any]:
-        """What was asked, in the form that `of` reads."""
-        asked = {name: list(axis) if isinstance(axis, tuple) else axis for name, axis in vars(self).items() if axis}
+        """What was asked. A user's estimators and policies appear by name."""
+        given = vars(self) | {
+            "first_seed": self.first_seed or None,
+            "policies": tuple(self.policies or ()),
+            "behaviour": None,
+        }
+        asked = {
+            name: list(axis) if isinstance(axis, tuple) else axis
+            for name, axis in given.items()
+            if axis not in (None, ())
+        }
         if self.estimators:
             asked["estimators"] = [
                 {"name": each.name, **dict(each.settings)} if each.settings else each.name for each in self.estimators
@@ -98,21 +125,56 @@ def _noise(value: Any) -> float:
     return abs(round(float(value), 10))
 
 
+def _policies(given: Any) -> dict[str, Act]:
+    from ivope.io.policies import named_policies
+
+    return {policy.name: policy.act for policy in named_policies(given)}
+
+
+def _numbered(choices: tuple[Choice, ...]) -> tuple[Choice, ...]:
+    """A second estimator under one label is `name#2`."""
+    labels = [str(choice) for choice in choices]
+    counts = [labels[: at + 1].count(label) for at, label in enumerate(labels)]
+    return tuple(
+        dataclasses.replace(choice, name=f"{choice.name}#{count}") if count > 1 else choice
+        for choice, count in zip(choices, counts, strict=True)
+    )
+
+
 def _choice(asked: Any) -> Choice:
-    """From a name, a table with a name and settings, or a configured estimator."""
-    if dataclasses.is_dataclass(asked) and not isinstance(asked, type):
-        defaults = {field.name: field.default for field in dataclasses.fields(asked)}
-        changed = {name: value for name, value in dataclasses.asdict(asked).items() if value != defaults[name]}
-        asked = {"name": getattr(asked, "name", None), **changed}
+    """From a name, a table with a name and settings, or an estimator as `evaluate` takes it."""
+    if not isinstance(asked, str | Mapping) or (isinstance(asked, str) and ":" in asked):
+        return _object_choice(asked)
     settings = dict(asked) if isinstance(asked, Mapping) else {"name": asked}
     name = settings.pop("name", None)
     if not isinstance(name, str):
         raise InputError(f'an estimator is a name, or a table such as {{name = "dfiv", steps = 4000}}; got {asked!r}')
     choice = Choice(name, tuple(sorted(settings.items())))
     if settings or name not in ("auto", *FIVE, *OTHERS):
-        # This refuses what is wrong, but loads torch.
-        from ivope.ope.evaluators.names import METHODS
-        from ivope.regression import regress as fitting
-
-        choice.method(METHODS | fitting.METHODS)
+        choice.method(_built_in())  # refuses what is wrong, but loads torch
     return choice
+
+
+def _object_choice(asked: Any) -> Choice:
+    """Only a built-in class itself is known by its name. Anything else is kept whole, under a name of its own."""
+    from ivope.io.policies.functions import import_object
+    from ivope.iv import Estimator
+    from ivope.ope.evaluators.names import methods_named
+
+    if not isinstance(asked, Estimator):
+        methods_named(asked)
+    asked, built_in = import_object(asked) if isinstance(asked, str) else asked, _built_in()
+    name = getattr(asked, "name", None) or getattr(asked, "__name__", None) or type(asked).__name__
+    if built_in.get(name) is type(asked):
+        changed = {key: value for key, value in vars(asked).items() if value != getattr(type(asked)(), key, None)}
+        return _choice({"name": name, **changed})
+    if name in built_in:
+        name = getattr(asked, "__name__", type(asked).__name__)
+    return Choice(f"own {name}" if name in built_in else name, own=Own(asked))
+
+
+def _built_in() -> dict[str, Any]:
+    from ivope.ope.evaluators.names import METHODS
+    from ivope.regression.regress import METHODS as REGRESSIONS
+
+    return REGRESSIONS | METHODS

@@ -28,7 +28,9 @@ def benchmark(
         device: `cpu`, which `auto` also means at these sizes, `cuda` or `cuda:N`.
         executor: any `concurrent.futures` executor. The rows are the same with any, but for their `seconds`.
         axes: `tasks`, `noises`, `regimes`, `estimators`, `seeds` and `rows`, each one value or several;
-            `first_seed`; and `images`, the path of the dSprites archive.
+            `first_seed`; `gamma` and `horizon`, as in `evaluate`; and `images`, the path of the dSprites archive.
+            An estimator is anything that `evaluate` takes. With `policies`, and the `behaviour` that records the log,
+            a task is any Gymnasium id.
     """
     grid, executor = Grid.of({"suites": suites, **axes}), executors.checked_executor(executor)
     cells, device = cells_of(grid), _device(str(device), executor)

@@ -72,6 +72,8 @@ class CausalCell(Cell):
 
 
 def _cells(grid: Grid, designs: Sequence[str], rows: Sequence[int], estimators: Sequence[str]) -> Iterator[Cell]:
+    if grid.gamma is not None or grid.horizon:
+        raise InputError("a regression has no discount or horizon; leave them out")
     choices = grid.estimators or tuple(map(Choice, [*estimators, PLAIN]))
     for design, size, seed, estimator in product(designs, grid.rows or rows, grid.seeds_or(SEEDS), choices):
         yield CausalCell(design, size, seed, estimator, grid.images if design == "dSprites" else None)

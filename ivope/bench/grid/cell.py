@@ -1,6 +1,5 @@
 """The unit of a benchmark, and how a finished one is kept."""
 
-import hashlib
 import json
 import platform
 from abc import ABC, abstractmethod
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from ivope.bench.cache import fingerprint, source_digest
-from ivope.files import atomic_path, cache_folder, data_folder
+from ivope.files import atomic_path, cache_folder
 
 Row = dict[str, Any]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.bench.tasks.bsuite import Bsuite, N_ACTIONS
+from ivope.bench.tasks.bsuite import N_ACTIONS, Bsuite
 from ivope.bench.tasks.task import Finite, Step
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.bench.tasks.bsuite import Bsuite, N_ACTIONS
-from ivope.bench.tasks.task import Finite, Step
+from ivope.bench.tasks.bsuite import Bsuite
+from ivope.bench.tasks.task import Step
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The pendulum row as a Gymnasium environment: `gymnasium.make("ivope.bench.tasks.pendulum_row_env:PendulumRow-v0")`."""
+"""The pendulum row in Gymnasium: `gymnasium.make("ivope.bench.tasks.pendulum_row_env:PendulumRow-v0")`."""
 
 from typing import Any
 

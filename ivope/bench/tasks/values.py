@@ -11,10 +11,9 @@ import numpy as np
 
 from ivope import progress
 from ivope.bench.cache import cached, fingerprint
-from ivope.files import atomic_path
-from ivope.errors import InputError
 from ivope.bench.tasks.rollouts import roll_out
 from ivope.bench.tasks.task import Finite, Task
+from ivope.files import atomic_path
 from ivope.ope.data.policies import Policy
 from ivope.ope.returns import MAX_HORIZON, Return
 
@@ -120,6 +119,11 @@ class Process(NamedTuple):
             chance[~ended],
         )
 
+    def within(self, allowed: np.ndarray) -> "Process":
+        """With only the moves of the pairs that are `allowed` [S, A]."""
+        kept = allowed.ravel()[self.pair]
+        return self._replace(pair=self.pair[kept], reached=self.reached[kept], chance=self.chance[kept])
+
     def q_values(self, probabilities: np.ndarray | None, returns: Return) -> np.ndarray:
         """Q [S, A] of the policy with `probabilities` [S, A], or of the best one, by value iteration."""
         q = self.reward
@@ -131,9 +135,12 @@ class Process(NamedTuple):
         return q
 
     def value(self, probabilities: np.ndarray | None, returns: Return) -> float:
-        if probabilities is not None:  # single precision would leak value at every step
+        process = self
+        if probabilities is not None:
+            # Single precision would leak value at every step.
             probabilities = probabilities / probabilities.sum(axis=1, keepdims=True, dtype=np.float64)
-        return float(self.start @ _mean(self.q_values(probabilities, returns), probabilities))
+            process = self.within(probabilities > 0)
+        return float(self.start @ _mean(process.q_values(probabilities, returns), probabilities))
 
 
 def _mean(q: np.ndarray, probabilities: np.ndarray | None) -> np.ndarray:

@@ -74,7 +74,9 @@ class GymnasiumTask(Task):
     def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step:
         space = self._space
         # A copy, as an environment may change the action that it is handed.
-        actions = (action + space.start).tolist() if self.n_actions else action.astype(space.dtype).reshape(-1, *space.shape)
+        actions = (
+            (action + space.start).tolist() if self.n_actions else action.astype(space.dtype).reshape(-1, *space.shape)
+        )
         reward, terminated = np.zeros(len(state)), np.zeros(len(state), bool)
         for at, (running, act) in enumerate(zip(state, actions, strict=True)):
             running.obs, earned, terminated[at], running.truncated, _ = running.env.step(act)

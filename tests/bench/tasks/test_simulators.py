@@ -19,18 +19,18 @@ def follow_bsuite(name, act, seed):
     make, hidden_state = ORACLES[name]
     oracle, task = make(seed=seed), load_task(name)
     timestep = oracle.reset()
-    state = np.array(hidden_state(oracle))[:, None]
+    state = np.array([hidden_state(oracle)])
     seen = [timestep.observation.ravel()]
     while not timestep.last():
         action = act(seen[-1][None])
         timestep = oracle.step(int(action[0]))
-        state, reward, terminated = task.move(state, action)
+        state, reward, terminated = task.push(state, action)
         seen.append(timestep.observation.ravel())
         np.testing.assert_allclose(task.observe(state)[0], seen[-1], atol=1e-6)
         assert (reward[0], terminated[0]) == (timestep.reward, timestep.last())
         if name == "cartpole":  # an upright pole magnifies rounding, so compare one step at a time
-            state = np.array(hidden_state(oracle))[:, None]
-            state[2] = (state[2] + np.pi) % (2 * np.pi) - np.pi
+            state = np.array([hidden_state(oracle)])
+            state[:, 2] = (state[:, 2] + np.pi) % (2 * np.pi) - np.pi
     return np.array(seen)
 
 
@@ -70,8 +70,8 @@ def test_a_batch_steps_as_its_members_do_and_is_left_unchanged(name):
     task, rng = load_task(name), np.random.default_rng(0)
     state, action = task.start(20, rng), rng.integers(3, size=20)
     before = state.copy()
-    together = task.move(state, action)[0]
-    apart = np.hstack([task.move(state[:, [each]], action[[each]])[0] for each in range(20)])
+    together = task.push(state, action)[0]
+    apart = np.vstack([task.push(state[[each]], action[[each]])[0] for each in range(20)])
     np.testing.assert_allclose(together, apart, rtol=1e-12)
     np.testing.assert_array_equal(state, before)
 
@@ -80,7 +80,7 @@ def test_a_batch_steps_as_its_members_do_and_is_left_unchanged(name):
 def test_noise_draws_from_all_three_actions(noise):
     task, rng = load_task("catch", noise), np.random.default_rng(0)
     state, _, _ = task.step(task.start(60_000, rng), np.zeros(60_000, int), rng)
-    shares = np.bincount(state[2] - 1, minlength=3) / 60_000
+    shares = np.bincount(state[:, 2] - 1, minlength=3) / 60_000
     np.testing.assert_allclose(shares, [1 - 2 * noise / 3, noise / 3, noise / 3], atol=0.01)
 
 
