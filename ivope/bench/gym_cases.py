@@ -25,18 +25,32 @@ OWN_ERROR_SHARE = 0.005  # of the spread of true values
 
 
 def load_case(
-    task: str, rows: int, seed: int, coverage: str = "good", *, gamma: float | None = None, horizon: int | None = None
+    task: str,
+    rows: int,
+    seed: int,
+    coverage: str = "good",
+    *,
+    gamma: float | None = None,
+    horizon: int | None = None,
+    population: bool = False,
 ) -> Case:
-    """A fresh log of `rows` rows, with the task's policies and their values for `gamma` and `horizon`."""
+    """A fresh log of `rows` rows, with the task's policies and their values for `gamma` and `horizon`.
+
+    `population` adds their values from the task's start distribution.
+    """
     if task not in TASKS:
         raise unknown("task", task, TASKS)
-    chosen, returns = TASKS[task], Return.of(gamma, horizon)
+    chosen = TASKS[task]
     data, starts = coverage_log(chosen, rows, seed, coverage)
-    truths = population = _truths(chosen, returns)
-    if chosen.wide_starts:
-        truths = _truths(chosen, returns, starts)
-    values = {name: truth.value for name, truth in population.items()}
+    returns = _limited(Return.of(gamma, horizon), data)
+    truths = _truths(chosen, returns, starts if chosen.wide_starts else None)
+    values = {name: truth.value for name, truth in _truths(chosen, returns).items()} if population else {}
     return Case.of(f"{task} {coverage}", data, chosen.policies, truths, returns, population=values)
+
+
+def _limited(returns: Return, data: Transitions) -> Return:
+    """Undiscounted episodes are followed as far as an estimator follows them."""
+    return returns.on(data.terminated, int(data.runs.lengths.max()))
 
 
 def coverage_log(chosen: Proposals, rows: int, seed: int, coverage: str) -> tuple[Transitions, np.ndarray]:
@@ -72,6 +86,7 @@ def own_case(
     with progress.stage(f"recording {rows:,} rows of {task.name}"):
         wave = min(task.batch, WAVE)
         data, _ = record(task, [Policy("behaviour", behaviour)], rows, np.random.default_rng(seed), wave)
+    returns = _limited(returns, data)
 
     def find() -> dict[str, Truth]:
         # A stream of its own, so that no episode of a log is also one of the truth.

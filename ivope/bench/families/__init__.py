@@ -86,7 +86,7 @@ def load_family(name: str, seed: int, rows: int | None = None) -> Case:
         return truths | true_values(quiet, [behaviour], task.returns, valuing, error=2 * error, batches=(1, 100))
 
     code = code_digest(sys.modules[type(task).__module__], family, fitted)
-    truths = cached_values(name, (seed, code, ERROR_SHARE, zlib.crc32(data.reward)), find)
+    truths = cached_values(name, (seed, code, ERROR_SHARE, zlib.crc32(data.reward.tobytes())), find)
     return Case.of(
         name, data, policies, truths, task.returns, covered=dict(task.covered), log_value=truths["log"].value
     )

@@ -79,7 +79,7 @@ class Plant(Family):
         return obs @ self.usual + 0.5 * rng.standard_normal((len(obs), 2))
 
     def policies(self, data: Transitions) -> dict[str, Act]:
-        fit = np.linalg.lstsq(np.hstack([data.obs, data.action]), np.asarray(data.next_obs, float))[0].T
+        fit = np.linalg.lstsq(np.hstack([np.asarray(data.obs), data.action]), np.asarray(data.next_obs, float))[0].T
         identified, gentle = self.gain(fit[:, :6], fit[:, 6:], 0.5), self.gain(self.a, self.b, 20.0)
         return {
             "identified": lambda obs: obs @ identified,

@@ -65,7 +65,7 @@ class Seats(Family, Finite):
     def move(self, state: np.ndarray, action: np.ndarray, event: np.ndarray) -> Step:
         sold = np.minimum(event, state[:, 0])
         after = np.column_stack([state[:, 0] - sold, state[:, 1] - 1])
-        return after, sold * self.FARES[action], (after <= 0).any(axis=1)
+        return after, sold * self.FARES[action], after.min(axis=1) <= 0
 
     @staticmethod
     def paced(obs: np.ndarray) -> np.ndarray:

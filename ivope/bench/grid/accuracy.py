@@ -56,7 +56,7 @@ class Setting:
         if self.regime in PARTS:
             return [load_family(self.task, self.seed, self.rows)]
         if self.regime in gym_cases.COVERAGES:
-            return [gym_cases.load_case(self.task, self.rows, self.seed, self.regime, **asked)]
+            return [gym_cases.load_case(self.task, self.rows, self.seed, self.regime, population=True, **asked)]
         return load_cases(self.task, self.noise or 0.0, self.regime, self.rows, self.seed, **asked)
 
 

@@ -68,7 +68,8 @@ class Grid:
                 axes[name] = tuple(dict.fromkeys(map(checks[name], given if several else [given])))
             elif given is not None:
                 axes[name] = singles[name](given)
-        grid = cls(**axes | {"estimators": _numbered(axes.get("estimators", ()))})
+        axes["estimators"] = _numbered(axes.get("estimators", ()))
+        grid = cls(**axes)
         if len({grid.policies is None, grid.behaviour is None}) > 1 or (grid.policies and not grid.tasks):
             raise InputError(
                 "your own policies need all three of tasks, policies and behaviour (--task, --policy and --behaviour); "

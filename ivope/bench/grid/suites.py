@@ -57,7 +57,7 @@ def _own(grid: Grid) -> Iterator[Cell]:
     """The user's policies, on our simulator of a task where we have one."""
     acts = [*(grid.policies or {}).values(), grid.behaviour]
     # A runtime may hide the weights that it loaded, so the files count too.
-    files = [fingerprint(Path(path).read_bytes()) for act in acts if (path := Policy("own", act).path)]
+    files = [fingerprint(Path(path).read_bytes()) for act in acts if act and (path := Policy("own", act).path)]
     for name in grid.tasks:
         for noise in (grid.noises or [0.0]) if name in TASKS else [None]:
             own = Own((_simulator(name, noise), grid.policies, grid.behaviour, files))

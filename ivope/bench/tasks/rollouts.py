@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ivope.bench.tasks.task import Task
 from ivope.ope.data.observations import Observations, apply, take
 from ivope.ope.data.policies import Policy
 from ivope.ope.data.transitions import Transitions
-from ivope.ope.returns import Return
+from ivope.ope.returns import MAX_HORIZON, Return
 
 FIRST_WAVE = 32  # episodes that show how many more a log needs
 
@@ -49,12 +50,17 @@ def play(
             episode, state, obs = episode[running], state[running], take(obs, running)
 
 
+def steps_of(returns: Return, negligible: float) -> int:
+    """The steps that matter. An undiscounted episode with no limit is followed as far as any horizon may reach."""
+    return replace(returns, patience=returns.patience or MAX_HORIZON).length(negligible)
+
+
 def roll_out(
     task: Task, policy: Policy, state: np.ndarray, returns: Return, rng: np.random.Generator
 ) -> tuple[np.ndarray, int]:
     """The return of one episode from each state, [n], and the steps that they took in all."""
     total, taken = np.zeros(len(state)), 0
-    for step, rows in enumerate(play(task, [policy], state, rng, returns.length(task.negligible))):
+    for step, rows in enumerate(play(task, [policy], state, rng, steps_of(returns, task.negligible))):
         total[rows.episode] += returns.gamma**step * rows.reward
         taken += len(rows.episode)
     return total, taken
@@ -84,12 +90,13 @@ def record(
             steps.append(step._replace(episode=step.episode + episodes))
             recorded += len(step.episode)
         episodes += count
-    log = Rows(*(apply(lambda *pieces: np.concatenate(pieces), *column) for column in zip(*steps, strict=True)))
+    joined: list[Any] = [apply(lambda *pieces: np.concatenate(pieces), *column) for column in zip(*steps, strict=True)]
+    log = Rows(*joined)
     order = np.argsort(log.episode, kind="stable")
     last = log.episode[order[rows - 1]]
     kept = order[:rows] if wave else order[log.episode[order] <= last]
     log.truncated[kept[-1]] = not log.terminated[kept[-1]]
-    columns = {name: take(column, kept) for name, column in log._asdict().items()}
+    columns: dict[str, Any] = {name: take(column, kept) for name, column in log._asdict().items()}
     data = Transitions(**columns, n_actions=task.n_actions, discrete=task.n_actions is not None)
     return data, np.concatenate(starts)[: last + 1]
 

@@ -1,6 +1,7 @@
 """The one simulator protocol."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -37,8 +38,8 @@ class Task(ABC):
     def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step:
         """One step of every episode."""
 
-    def observe(self, state: np.ndarray) -> Observations:
-        """What a policy sees and a log holds."""
+    def observe(self, state: np.ndarray) -> Any:
+        """What a policy sees and a log holds: an array [n, ...], or a dict of them."""
         return state.astype(np.float32)
 
     def truncated(self, state: np.ndarray) -> np.ndarray:

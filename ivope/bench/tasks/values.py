@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +10,11 @@ import numpy as np
 
 from ivope import progress
 from ivope.bench.cache import cached, fingerprint
-from ivope.bench.tasks.rollouts import roll_out
+from ivope.bench.tasks.rollouts import roll_out, steps_of
 from ivope.bench.tasks.task import Finite, Task
 from ivope.files import atomic_path
 from ivope.ope.data.policies import Policy
-from ivope.ope.returns import MAX_HORIZON, Return
+from ivope.ope.returns import Return
 
 EXACT = 1e-13  # the relative change in values at which dynamic programming stops
 
@@ -50,8 +49,6 @@ def true_values(
         tables = {each.name: each.probabilities(task.observe(task.states()), task.n_actions, rng) for each in policies}
         return {name: Truth(process.value(table, returns), 0.0) for name, table in tables.items()}
 
-    if returns.gamma == 1 and not (returns.horizon or returns.patience):
-        returns = replace(returns, patience=MAX_HORIZON)
     taken = {policy.name: 0 for policy in policies}
 
     def batch(policy: Policy) -> np.ndarray:
@@ -127,7 +124,7 @@ class Process(NamedTuple):
     def q_values(self, probabilities: np.ndarray | None, returns: Return) -> np.ndarray:
         """Q [S, A] of the policy with `probabilities` [S, A], or of the best one, by value iteration."""
         q = self.reward
-        for _ in range(replace(returns, patience=MAX_HORIZON).length(EXACT) - 1):
+        for _ in range(steps_of(returns, EXACT) - 1):
             later = np.bincount(self.pair, self.chance * _mean(q, probabilities)[self.reached], q.size)
             q, before = self.reward + returns.gamma * later.reshape(q.shape), q
             if np.abs(q - before).max() <= EXACT * np.abs(q).max():

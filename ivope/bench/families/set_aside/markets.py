@@ -22,10 +22,10 @@ class Bidding(Family):
     covered: ClassVar = {"shaded": True, "bold": True, "paced": True}
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self.tail, self.rivals, self.budget = rng.uniform(0.7, 0.9), rng.uniform(0.4, 0.5), rng.uniform(7, 10)
+        self.tail, self.rivals, self.funds = rng.uniform(0.7, 0.9), rng.uniform(0.4, 0.5), rng.uniform(7, 10)
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        budget = self.budget * rng.uniform(0.7, 1.3, count)
+        budget = self.funds * rng.uniform(0.7, 1.3, count)
         return np.column_stack([budget, np.full(count, 20), rng.lognormal(0, self.tail, count)])
 
     def step(self, state: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Step:

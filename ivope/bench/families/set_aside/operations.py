@@ -124,8 +124,8 @@ class Pumps(Family):
         return ((age >= along) @ self.BITS) * ((age >= due) @ self.BITS > 0)
 
     def behaviour(self, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        rules = (self.renew(obs, *ages) for ages in ((99, 99), (12, 6), (9, 2)))
-        return sum(share * exploring(rule, 0.1, 8) for share, rule in zip((0.6, 0.25, 0.15), rules, strict=True))
+        rules = [exploring(self.renew(obs, *ages), 0.1, 8) for ages in ((99, 99), (12, 6), (9, 2))]
+        return 0.6 * rules[0] + 0.25 * rules[1] + 0.15 * rules[2]
 
     def policies(self, data: Transitions) -> dict[str, Act]:
         return {
