@@ -4,7 +4,6 @@ import contextlib
 import dis
 import hashlib
 import importlib.util
-import pickle
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ivope.errors import InputError
+from ivope.shipping import Parcel
 
 _INSTALLED = tuple({sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/", "<frozen"})
 # What Python itself adds to a class. Some of it appears only once the class has been used.
@@ -34,7 +33,6 @@ class Own:
 
     def __init__(self, content: Any) -> None:
         self.digest, self._content = digest(content), content
-        self._packed: bytes | None = None
 
     def __repr__(self) -> str:
         return f"Own({self.digest})"
@@ -46,21 +44,12 @@ class Own:
         return hash(self.digest)
 
     def __getstate__(self) -> dict[str, Any]:
-        import cloudpickle
-
-        try:
-            return {"digest": self.digest, "_packed": self._packed or cloudpickle.dumps(self._content)}
-        except Exception as error:  # an object's own pickling may raise anything
-            raise InputError(
-                f"your estimator, policy or environment cannot be sent to another process ({error}); "
-                "run without an executor, --jobs or --scheduler"
-            ) from error
+        packed = isinstance(self._content, Parcel)
+        parcel = self._content if packed else Parcel(self._content, "your estimator, policy or environment")
+        return {"digest": self.digest, "_content": parcel}
 
     def open(self) -> Any:
-        from ivope.io.policies.functions import importing_from_current_folder
-
-        with importing_from_current_folder():
-            return self._content if self._packed is None else pickle.loads(self._packed)
+        return self._content.open() if isinstance(self._content, Parcel) else self._content
 
 
 def digest(content: Any) -> str:

@@ -7,8 +7,9 @@ import numpy as np
 from ivope.bench.case import GAMMA
 from ivope.bench.tasks import N_ACTIONS
 from ivope.bench.tasks.catch import Catch
-from ivope.bench.tasks.values import Process
+from ivope.bench.tasks.values import Process, true_values
 from ivope.errors import InputError
+from ivope.ope.data.policies import Policy
 from ivope.ope.data.transitions import Transitions
 from ivope.ope.returns import Return
 
@@ -17,8 +18,9 @@ MAX_STATES = 2000  # the tabular estimate solves a dense system of this size
 
 def catch_value(task: Catch, policy: Callable | None = None, gamma: float = GAMMA) -> float:
     """The exact value. With no policy, the value of the best one."""
-    table = None if policy is None else _probabilities(policy, task.observe(task.states()))
-    return Process.of(task).value(table, Return(gamma))
+    if policy is None:
+        return Process.of(task).value(None, Return(gamma))
+    return true_values(task, [Policy("policy", policy)], Return(gamma), np.random.default_rng(0))["policy"].value
 
 
 def tabular_estimate(data: Transitions, policy: Callable, gamma: float = GAMMA) -> float:

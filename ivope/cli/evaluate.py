@@ -68,6 +68,8 @@ def _on_task(args: argparse.Namespace) -> "Result":
 
     settings = estimating.checked_settings(args, FIVE)
     with executor_options.opened(args) as executor:
-        cases = load_cases(args.env, noise, regime, rows, args.seed)
+        cases = load_cases(
+            args.env, noise, regime, rows, args.seed, gamma=settings["gamma"], horizon=settings.get("horizon")
+        )
         spare = args.jobs is None and executor is None and 1 < len(cases) <= executors.cores()
         return evaluate_cases(cases, spare and rows >= SIDE_BY_SIDE_ROWS, executor=executor, **settings)
