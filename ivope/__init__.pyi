@@ -1,4 +1,5 @@
 from .api import evaluate as evaluate
+from .api import prepare as prepare
 from .api import to_iv as to_iv
 from .bench.grid.benchmark import benchmark as benchmark
 from .callback import EvaluateOnLog as EvaluateOnLog
@@ -22,7 +23,9 @@ from .ope.data.transitions import Transitions as Transitions
 from .ope.evaluators.auto import Auto as Auto
 from .ope.evaluators.fqe import FQE as FQE
 from .ope.evaluators.model import Model as Model
+from .ope.evaluators.tabular import Tabular as Tabular
 from .ope.result import Result as Result
+from .ope.study import Evaluator as Evaluator
 from .regression.nonlinear.deep_pairwise import DeepPairwise as DeepPairwise
 from .regression.regress import RegressionWarning as RegressionWarning
 from .regression.regress import regress as regress

@@ -8,15 +8,17 @@ from ivope.executors import checked_executor
 from ivope.io.logs import load
 from ivope.io.policies import named_policies
 from ivope.iv import Problem
-from ivope.numerics.devices import checked_seed, device_named
+from ivope.numerics.devices import checked_seed, device_named, on_device
 from ivope.numerics.isolation import isolated
 from ivope.ope.bellman import bellman_problem
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy
-from ivope.ope.evaluation import run
+from ivope.ope.evaluate import run
 from ivope.ope.evaluators.names import methods_named
 from ivope.ope.result import Result
 from ivope.ope.returns import Return
+from ivope.ope.shared import PreparedLog, Shared
+from ivope.ope.study import Study
 
 # Roughly what a policy's problem holds for each row.
 NUMBERS_PER_ROW = 16
@@ -26,44 +28,53 @@ def evaluate(
     data: Any,
     policies: Any,
     *,
-    gamma: float = 0.99,
+    gamma: float | None = None,
+    horizon: int | None = None,
     estimator: Any = "auto",
     seed: int = 0,
     device: str = "auto",
     executor: Executor | None = None,
 ) -> Result:
-    """Estimates each policy's expected discounted return from the log's start states, with no time limit.
+    """Estimates each policy's expected return from the log's start states, and each outcome's and segment's.
 
     Args:
-        data: `Transitions`, or anything that `ivope.load` reads.
+        data: `Transitions`, anything that `ivope.load` reads, or what `ivope.prepare` returned.
         policies: one policy, a list or a dict by name. A policy is a callable on a batch of observations, an SB3 model,
             or anything that `ivope.load_policy` reads.
-        gamma: the discount, at least 0 and below 1.
-        estimator: a name, a configured estimator such as `ivope.DFIV(steps=4000)`, or a list of them.
+        gamma: the discount, from 0 to 1. By default it is 0.99, or 1 with a horizon.
+        horizon: counts only the first so many steps, as an episode's reward under a time limit does.
+        estimator: a name, a configured estimator such as `ivope.DFIV(steps=4000)`, your own function
+            `f(data, policy, *, gamma, horizon)` or `Evaluator`, or a list of them.
         seed: the same inputs and seed give the same result on one machine.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         executor: any `concurrent.futures` executor, to run estimators and batches of policies side by side.
     """
     executor = checked_executor(executor)
-    methods, seed, gamma = methods_named(estimator), checked_seed(seed), Return.of(gamma).gamma
+    methods, seed, returns = methods_named(estimator), checked_seed(seed), Return.of(gamma, horizon)
     device_named(device)
     with isolated(seed):
-        log, named = load(data), checked_policies(policies)
-        place = device_named(device, NUMBERS_PER_ROW * len(log) * len(named))
-        return run(log, named, methods, gamma, seed, place, executor)
+        prepared, named = prepare(data), checked_policies(policies)
+        numbers = NUMBERS_PER_ROW * len(prepared.data) * len(named)
+        return on_device(device, numbers, lambda place: run(prepared, named, methods, returns, seed, place, executor))
 
 
-def to_iv(data: Any, policy: Any, gamma: float = 0.99, *, seed: int = 0) -> Problem:
+def prepare(data: Any) -> PreparedLog:
+    """A log to pass to `evaluate` or `select` again and again. What they learn from the log alone is learned once."""
+    return data if isinstance(data, PreparedLog) else PreparedLog(load(data))
+
+
+def to_iv(data: Any, policy: Any, gamma: float | None = None, *, horizon: int | None = None, seed: int = 0) -> Problem:
     """One policy's Bellman equation as an IV problem, with `z` = (s, a), `x` = (s', a', s, a) and `y` = r.
 
     Any IV estimator's `fit` takes it, and `fit.apply((problem.target,)).mean()` is then the policy's value.
     """
-    seed, gamma = checked_seed(seed), Return.of(gamma).gamma
+    seed, returns = checked_seed(seed), Return.of(gamma, horizon)
     with isolated(seed):
         named = checked_policies(policy)
         if len(named) != 1:
             raise InputError(f"to_iv takes one policy, and got {len(named)}; call it once for each")
-        return bellman_problem(Log.of(load(data), named, Return(gamma)), named[0], seed)
+        shared = Shared(Log.of(prepare(data).data, named, returns), seed, device_named("cpu"))
+        return bellman_problem(Study(shared, named[0]))
 
 
 def checked_policies(policies: Any) -> list[Policy]:

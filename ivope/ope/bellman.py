@@ -1,92 +1,148 @@
-"""The Bellman equation as an IV problem: Z = (s, a), X = (s', a', s, a), Y = r, and h is Q."""
+"""The Bellman equation as an IV problem: Z = (s, a), X = (s', a', s, a), Y = r, and h is Q.
 
-import math
+Under a horizon the steps left join the state, and each row stands at several of their values.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
 from ivope.iv import Points, Problem, Term
-from ivope.numerics.sampling import spread_rows
 from ivope.ope.data.log import Log
-from ivope.ope.data.policies import Policy
-from ivope.ope.model.dynamics import Dynamics
+from ivope.ope.model_free.columns import Columns
+from ivope.ope.shared import Shared
+from ivope.ope.study import Study
 
-# A policy that samples its actions is asked repeatedly where rows are few, until it has made this many draws.
-DRAWS = 100_000
 MAX_CONTINUOUS_TERMS = 3
+TIMED_ROWS = 200_000  # under a horizon, rows are repeated up to this many
 
 
-def bellman_problem(log: Log, policy: Policy, seed: int) -> Problem:
+@dataclass(frozen=True, eq=False)
+class Arguments:
+    """What Q takes: the state with categories spelled out, any steps left, and a continuous action."""
+
+    columns: Columns | None
+    pixels: np.ndarray
+    n_actions: int | None
+    horizon: int | None
+
+    @classmethod
+    def of(cls, log: Log) -> "Arguments":
+        plain = log.layout.features.all() and not log.layout.levels.any()
+        return cls(None if plain else Columns.of(log), log.pixels * plain, log.n_actions, log.returns.horizon)
+
+    def points(self, obs: np.ndarray, left: np.ndarray | int, action: np.ndarray | None = None) -> Points:
+        """`left` is 0 for the whole horizon."""
+        parts = [obs if self.columns is None else self.columns(obs)]
+        if self.horizon:
+            share = np.broadcast_to(np.where(left, left, self.horizon) / self.horizon, len(obs))
+            parts.append(share[:, None])
+        if self.n_actions is None and action is not None:
+            parts.append(action)
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts, 1, dtype=parts[0].dtype)
+        return Points(
+            values, np.pad(self.pixels, (0, values.shape[1] - len(self.pixels))) if self.pixels.any() else None
+        )
+
+    def taken(self, obs: np.ndarray, left: np.ndarray | int, action: np.ndarray) -> Term:
+        """Q(obs, action): Q has an output for each discrete action, and takes a continuous one as input."""
+        chosen = np.zeros((len(obs), self.n_actions or 1), np.float32)
+        chosen[np.arange(len(obs)), action if self.n_actions else 0] = 1
+        return Term(self.points(obs, left, action), chosen)
+
+    def on_flat(self, function: Callable[[np.ndarray], np.ndarray], width: int, flat: np.ndarray) -> np.ndarray:
+        """`function` at the first step, on `width` columns of observation and then any continuous action."""
+        return function(self.points(flat[:, :width], 0, flat[:, width:]).values)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """The side of the equation that no policy changes: `rows` of the log, each with so many steps `left`."""
+
+    arguments: Arguments
+    rows: np.ndarray | slice
+    left: np.ndarray
+    logged: Term
+    next_points: Points
+
+    @classmethod
+    def of(cls, shared: Shared) -> "Steps":
+        def make() -> Steps:
+            log, arguments = shared.log, Arguments.of(shared.log)
+            rows: np.ndarray | slice = slice(None)
+            left = np.full(len(log), 2, np.int32)
+            if horizon := log.returns.horizon:
+                copies = int(np.clip(TIMED_ROWS // len(log), 1, horizon))
+                rows = np.repeat(np.arange(len(log)), copies)
+                places = np.random.default_rng(shared.seed).random((len(log), 1)) + np.arange(copies)
+                left = 1 + (places.ravel() * horizon / copies).astype(np.int32)
+            logged = arguments.taken(log.obs[rows], left, log.action[rows])
+            return cls(arguments, rows, left, logged, arguments.points(log.next_obs[rows], np.maximum(left - 1, 1)))
+
+        return shared.once(cls, make)
+
+
+def bellman_problem(study: Study) -> Problem:
     """E[r - Q(s, a) + gamma (1 - terminated) Q(s', a') | s, a] = 0, with the policy's value as the target."""
-    rng = np.random.default_rng(seed)
-    probe = log.obs[spread_rows(len(log), 1000)]
-    probe = np.resize(probe, (max(len(probe), 200), probe.shape[1]))
-    samples = not np.array_equal(log.ask(policy, probe, rng), log.ask(policy, probe, rng))
+    log, steps, rng = study.log, Steps.of(study.whole), np.random.default_rng(study.seed)
+    rows = steps.rows
+    following = _next_terms(study, log.next_obs[rows], steps.left, ~log.terminated[rows], rng, steps.next_points)
+    target = start_term(study)
+    preference = None if log.n_actions is None else _preference(log, log.ask(study.policy, log.obs, rng))[rows]
+    treatment, redraw = partial(_treatment, steps, following, study), partial(_redrawn, study, target)
+    stencil = steps.logged, *following
+    return Problem(
+        stencil, steps.logged, log.reward[rows], log.weight[rows], target, log.bounds, preference, treatment, redraw
+    )
 
-    def draws(obs: np.ndarray) -> int:
-        # Wide observations get fewer, to bound memory.
-        return math.ceil(min(DRAWS, 100 * DRAWS / obs.shape[1]) / len(obs)) if samples else 1
 
-    next_points = log.derived("next points", lambda: Points(log.next_obs))
-    following = _next_terms(log, policy, next_points, ~log.terminated, rng, draws(log.next_obs))
-    start = log.start_obs
+def start_term(study: Study) -> Term:
+    """The policy's value at each start state, or at repeats of them all."""
+    log, arguments, rng = study.log, Steps.of(study.whole).arguments, np.random.default_rng(study.seed)
+    if log.n_actions:
+        return Term(arguments.points(log.start_obs, 0), _exact_chances(study, log.start_obs, rng))
+    repeated = np.tile(log.start_obs, (study.draws(log.start_obs), 1))
+    return arguments.taken(repeated, 0, log.ask(study.policy, repeated, rng))
+
+
+def _treatment(steps: Steps, following: list[Term], study: Study) -> np.ndarray:
+    log, after, before = study.log, following[0].points.values, steps.logged.points.values
     if log.n_actions is None:
-        repeated = np.tile(start, (draws(start), 1))
-        target = log.term(repeated, log.ask(policy, repeated, rng))
-    else:
-        target = Term(
-            log.derived("start points", lambda: Points(start)), _mean_choice(log, policy, start, rng, draws(start))
-        )
-
-    def treatment() -> np.ndarray:
-        if log.n_actions is None:
-            return np.column_stack([following[0].points.values, log.obs, log.action])
-        return np.column_stack(
-            [log.next_obs, log.ask(policy, log.next_obs, np.random.default_rng(seed)), log.obs, log.action]
-        )
-
-    preference = None if log.n_actions is None else _preference(log, log.ask(policy, log.obs, rng))
-    redraw = partial(_redrawn, log, policy, target)
-    stencil = log.logged, *following
-    return Problem(stencil, log.logged, log.reward, log.weight, target, log.bounds, preference, treatment, redraw)
+        return np.column_stack([after, before])
+    chances = log.ask(study.policy, log.next_obs[steps.rows], np.random.default_rng(study.seed))
+    return np.column_stack([after, chances, before, log.action[steps.rows]])
 
 
-def _redrawn(
-    log: Log, policy: Policy, target: Term, rows: np.ndarray, seed: int, generator: torch.Generator
-) -> Problem:
-    dynamics = log.derived(("dynamics", seed, generator.device), lambda: Dynamics.fit(log, seed, generator.device))
+def _redrawn(study: Study, target: Term, rows: np.ndarray, seed: int, generator: torch.Generator) -> Problem:
+    """The problem on these of its rows, with each step taken in the learned model."""
+    log, steps, dynamics = study.log, Steps.of(study.whole), study.whole.dynamics()
     rows = np.resize(rows, -(-len(rows) // dynamics.members) * dynamics.members)
-    return simulated_problem(log, policy, dynamics, log.obs[rows], log.action[rows], target, generator)
-
-
-def simulated_problem(
-    log: Log,
-    policy: Policy,
-    dynamics: Dynamics,
-    obs: np.ndarray,
-    action: np.ndarray,
-    target: Term,
-    generator: torch.Generator,
-) -> Problem:
-    """The Bellman problem on steps taken in the learned model."""
-    step = dynamics.step(obs, action, generator)
+    left, rows = steps.left[rows], np.arange(len(log))[steps.rows][rows]
+    step = dynamics.step(log.obs[rows], log.action[rows], generator)
     rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
-    taken = log.term(obs, action)
-    stencil = taken, *_next_terms(log, policy, Points(step.next_obs), step.survival, rng)
-    return Problem(stencil, taken, step.reward[:, 0], np.ones(len(obs)), target, log.bounds)
+    taken = steps.arguments.taken(log.obs[rows], left, log.action[rows])
+    stencil = taken, *_next_terms(study, step.next_obs, left, step.survival, rng)
+    return Problem(stencil, taken, step.reward[:, study.question.signal], np.ones(len(rows)), target, log.bounds)
 
 
 def _next_terms(
-    log: Log, policy: Policy, points: Points, survival: np.ndarray, rng: np.random.Generator, draws: int = 1
+    study: Study,
+    obs: np.ndarray,
+    left: np.ndarray,
+    survival: np.ndarray,
+    rng: np.random.Generator,
+    points: Points | None = None,
 ) -> list[Term]:
     """The terms of -gamma survival E Q(s', a'). The mean over a' is exact where the policy gives probabilities."""
-    discount = -log.gamma * survival[:, None]
-    if log.n_actions is not None:
-        return [Term(points, discount * _mean_choice(log, policy, points.values, rng, draws))]
-    count = min(draws, MAX_CONTINUOUS_TERMS)
-    drawn = [log.term(points.values, log.ask(policy, points.values, rng)) for _ in range(count)]
-    return [Term(term.points, discount / count) for term in drawn]
+    log, arguments, after = study.log, Steps.of(study.whole).arguments, np.maximum(left - 1, 1)
+    discount = -log.gamma * (survival * (left > 1))[:, None]
+    if log.n_actions:
+        return [Term(points or arguments.points(obs, after), discount * _exact_chances(study, obs, rng))]
+    count = min(study.draws(obs), MAX_CONTINUOUS_TERMS)
+    return [Term(arguments.points(obs, after, log.ask(study.policy, obs, rng)), discount / count) for _ in range(count)]
 
 
 def _preference(log: Log, choice: np.ndarray, grades: int = 20) -> np.ndarray:
@@ -99,8 +155,7 @@ def _preference(log: Log, choice: np.ndarray, grades: int = 20) -> np.ndarray:
     return (wanted[own] + 1) / (np.bincount(own, log.weight)[own] + 1)
 
 
-def _mean_choice(log: Log, policy: Policy, obs: np.ndarray, rng: np.random.Generator, draws: int) -> np.ndarray:
-    choice = log.ask(policy, np.tile(obs, (draws, 1)) if draws > 1 else obs, rng)
-    total = choice.reshape(draws, len(obs), -1).sum(0, dtype=np.float64)
-    # In float64, since the value magnifies any shortfall from 1 by 1 / (1 - gamma).
-    return total / np.einsum("na->n", total)[:, None]
+def _exact_chances(study: Study, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """In float64, since the value magnifies any shortfall from 1 by 1 / (1 - gamma)."""
+    chances = study.chances(obs, rng).astype(np.float64)
+    return chances / np.einsum("na->n", chances)[:, None]

@@ -135,8 +135,9 @@ class PolicyCell(Cell):
         from ivope.numerics.devices import device_named
         from ivope.numerics.isolation import isolated
         from ivope.ope.data.policies import Policy
-        from ivope.ope.evaluation import run_each
+        from ivope.ope.evaluate import run_each
         from ivope.ope.evaluators.names import methods_named
+        from ivope.ope.returns import Return
 
         setting, place = cells[0].setting, device_named(device)
         methods = {str(cell.estimator): next(iter(methods_named(cell.estimator.method()).values())) for cell in cells}
@@ -146,7 +147,7 @@ class PolicyCell(Cell):
         for case in cases:
             policies = [Policy(name, act) for name, act in case.policies.items()]
             with isolated(setting.seed):
-                results = run_each(case.data, policies, methods, case.gamma, setting.seed, place)
+                results = run_each(case.data, policies, methods, Return(case.gamma, case.horizon), setting.seed, place)
             known = {name: _known(setting, case, name) for name in case.policies}
             for name, result in results.items():
                 rows[name] += _scored(setting, result, known)

@@ -158,7 +158,7 @@ def _choice(asked: Any) -> Choice:
 
 def _object_choice(asked: Any) -> Choice:
     """Only a built-in class itself is known by its name. Anything else is kept whole, under a name of its own."""
-    from ivope.io.policies.functions import import_object
+    from ivope.importing import import_object
     from ivope.iv import Estimator
     from ivope.ope.evaluators.names import methods_named
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ivope.bench.tasks.task import Step, Task
 from ivope.errors import InputError
-from ivope.io.policies.functions import importing_from_current_folder
+from ivope.importing import importing_from_current_folder
 from ivope.ope.data.observations import Observations
 
 TIME_LIMIT = 1000  # of a recorded episode, where the environment registers none

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ivope.errors import InputError
+from ivope.importing import import_object, is_function_spec
 from ivope.io.pickles import is_a
-from ivope.io.policies.functions import Adapted, import_object, is_function_spec
+from ivope.io.policies.functions import Adapted
 from ivope.io.policies.graphs import Graph, checked_bounds
 from ivope.io.policies.names import default_names
 from ivope.io.policies.normalisation import REMEDY, Statistics, files_named_after

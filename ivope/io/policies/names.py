@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ivope.files import readable_name
-from ivope.io.policies.functions import is_function_spec
+from ivope.importing import is_function_spec
 from ivope.ope.data.policies import Declared, EpsilonGreedy, Policy
 
 

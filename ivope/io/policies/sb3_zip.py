@@ -19,9 +19,9 @@ from stable_baselines3.common import torch_layers
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from ivope.errors import InputError
+from ivope.importing import importing_from_current_folder
 from ivope.io import pickles
 from ivope.io.logs.limits import check_model_size
-from ivope.io.policies.functions import importing_from_current_folder
 from ivope.io.policies.training_trace import TrainingTrace
 
 _STOCK_CLASSES = {

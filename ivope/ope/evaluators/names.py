@@ -1,29 +1,50 @@
-"""The estimators by name."""
+"""The evaluators by name. Reading the table loads none of them."""
 
-from collections.abc import Sequence
-from typing import Any
+import inspect
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from ivope.errors import InputError, unknown
-from ivope.iv import AGMM, DFIV, KIV, DeepGMM, DeepIV, Estimator, Pairwise, TwoSLS
-from ivope.ope.evaluators.adapter import find_by_fitting
-from ivope.ope.evaluators.auto import Auto
-from ivope.ope.evaluators.fqe import FQE
-from ivope.ope.evaluators.model import Model
-from ivope.ope.study import Finding, Study
+from ivope.importing import import_object, is_function_spec
 
-Method = Estimator | Model | Auto
+if TYPE_CHECKING:
+    from ivope.ope.study import Evaluator
 
-_KINDS: list[type[Method]] = [Auto, DFIV, KIV, DeepGMM, Pairwise, FQE, Model, DeepIV, AGMM, TwoSLS]
-METHODS = {kind.name: kind for kind in _KINDS}
+HOMES = {
+    "auto": "ivope.ope.evaluators.auto:Auto",
+    "dfiv": "ivope.iv:DFIV",
+    "kiv": "ivope.iv:KIV",
+    "deepgmm": "ivope.iv:DeepGMM",
+    "pairwise": "ivope.iv:Pairwise",
+    "fqe": "ivope.ope.evaluators.fqe:FQE",
+    "model": "ivope.ope.evaluators.model:Model",
+    "deepiv": "ivope.iv:DeepIV",
+    "agmm": "ivope.iv:AGMM",
+    "2sls": "ivope.iv:TwoSLS",
+    "tabular": "ivope.ope.evaluators.tabular:Tabular",
+}
 
 
-def methods_named(estimator: Any) -> dict[str, Method]:
-    """From a name, a configured estimator or a list of them. A second setting of one method is `name#2`."""
-    methods: dict[str, Method] = {}
+class _Classes(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        return pkgutil.resolve_name(HOMES[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(HOMES)
+
+    def __len__(self) -> int:
+        return len(HOMES)
+
+
+METHODS = _Classes()
+
+
+def methods_named(estimator: Any) -> "dict[str, Evaluator]":
+    """From a name, `module:function`, a function, an estimator or a list of them. A second of one name is `name#2`."""
+    methods: dict[str, Evaluator] = {}
     for asked in estimator if isinstance(estimator, list | tuple) else [estimator]:
-        method = METHODS[asked]() if isinstance(asked, str) and asked in METHODS else asked
-        if not isinstance(method, Method):
-            raise unknown("estimator", asked, METHODS)
+        method = _evaluator(asked)
         if method not in methods.values():
             earlier = sum(known.name == method.name for known in methods.values())
             methods[f"{method.name}#{earlier + 1}" if earlier else method.name] = method
@@ -32,5 +53,25 @@ def methods_named(estimator: Any) -> dict[str, Method]:
     return methods
 
 
-def find(method: Method, studies: Sequence[Study]) -> list[Finding]:
-    return find_by_fitting(method, studies) if isinstance(method, Estimator) else method.find(studies)
+def _evaluator(asked: Any) -> "Evaluator":
+    from ivope.iv import Estimator
+    from ivope.ope.evaluators.adapter import Solving
+    from ivope.ope.evaluators.function import Calling
+    from ivope.ope.study import Evaluator
+
+    found = asked
+    if isinstance(asked, str):
+        found = METHODS[asked] if asked in HOMES else import_object(asked) if is_function_spec(asked) else None
+    found = found() if isinstance(found, type) else found
+    if isinstance(found, Estimator):
+        return Solving(found)
+    if isinstance(found, Evaluator):
+        return found
+    if not callable(found):
+        raise unknown("estimator", asked, [*METHODS, "module:function"])
+    try:
+        inspect.signature(found).bind("data", "policy", gamma=0.0, horizon=None)
+    except (TypeError, ValueError) as error:
+        name = Calling(found).name
+        raise InputError(f"estimator {name!r} must take (data, policy, *, gamma, horizon): {error}") from None
+    return Calling(found)

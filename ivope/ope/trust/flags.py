@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from ivope.ope.data.log import Log
-from ivope.ope.study import Finding, Study
-from ivope.ope.trust.intervals import FEW_STARTS
+from ivope.ope.study import Finding
 from ivope.ope.trust.support import Coverage
+from ivope.ope.uncertainty import FEW_STARTS, Z
 
 # Chances and shares of visits.
 MOST_NEVER = 0.001
@@ -15,14 +15,22 @@ MOST_UNSEEN = 0.05
 MOST_UNLOGGED = 0.15
 MOST_NOVEL = 0.15
 MOST_REMOTE = 0.02
+MOST_UNFINISHED = 0.01
 # Shares of the range that the rewards allow.
 OVERSHOOT = 0.01
 WIDEST = 0.25
-DISAGREEMENT = 0.1
+NEGLIGIBLE = 0.02
 
 LEAST_ROWS = 30
-NOVEL_WIDENING = 1.3
 
+ENDLESS = (
+    "Endless episodes: under this policy some go on far longer than any in the log, so at gamma 1 the return may have "
+    "no limit. Give a horizon, or a gamma below 1."
+)
+FITTED = (
+    "the policy follows this log's noise, as one fitted on it does, so its actions get credit only for the gains that "
+    "are likely to be real. Rows that it has not seen would tell more."
+)
 NO_CONVERGENCE = (
     "No convergence: the fit was still moving, or running out of bounds, when it stopped. "
     "Give it more steps, or use the auto estimator."
@@ -43,10 +51,6 @@ def _visits_new_states(coverage: Coverage) -> bool:
     return coverage.novel > MOST_NOVEL or coverage.remote > MOST_REMOTE
 
 
-def leaves_support(coverage: Coverage) -> bool:
-    return _takes_unlogged_actions(coverage) or _visits_new_states(coverage)
-
-
 def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
     """Widens the interval for what the log does not show. A smooth fit may bridge small gaps; a table cannot."""
     measured = {
@@ -58,7 +62,7 @@ def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
     strays = _takes_unlogged_actions(coverage)
     if finding.uncertainty:
         # A rollout that leaves the support once may stay wrong, so the share of visits understates the harm.
-        novelty = NOVEL_WIDENING * (coverage.novel if _visits_new_states(coverage) else coverage.remote)
+        novelty = 2 * coverage.novel if _visits_new_states(coverage) else coverage.remote
         spread = finding.uncertainty.widened(finding.value, log.likely_bounds, novelty)
         # The value is part known and part unknown, and the unknown part may lie anywhere in the range.
         width = float(np.ptp(log.bounds if coverage.never else log.likely_bounds))
@@ -66,7 +70,7 @@ def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
         spread = spread.widened(finding.value, (finding.value - width, finding.value + width), share)
         finding = replace(finding, uncertainty=replace(spread, open_ended=coverage.never > 0))
     if strays:
-        finding = with_flag(finding, _unlogged(coverage), log)
+        finding = with_flag(finding, _unlogged(coverage, log), log)
     if _visits_new_states(coverage):
         what = "states" if log.n_actions else "states or actions"
         flag = (
@@ -77,8 +81,9 @@ def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
     return finding
 
 
-def _unlogged(coverage: Coverage) -> str:
-    named = ", ".join(map(str, coverage.actions[:8])) + ", .." * (len(coverage.actions) > 8)
+def _unlogged(coverage: Coverage, log: Log) -> str:
+    labels = [log.data.action_labels[action] if log.data.action_labels else action for action in coverage.actions]
+    named = ", ".join(map(str, labels[:8])) + ", .." * (len(coverage.actions) > 8)
     actions = f"action{'s' * (len(coverage.actions) > 1)} {named}" if coverage.actions else "an action"
     where = (
         "the log never holds" if coverage.never > 0.9 * coverage.unlogged else "the log does not hold in such states"
@@ -89,17 +94,10 @@ def _unlogged(coverage: Coverage) -> str:
     )
 
 
-def effective_rows(ratio: np.ndarray, log: Log) -> float:
-    """How many evenly weighted rows would say as much as the rows do under these weights."""
-    weights = ratio * log.weight
-    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
-
-
-def with_strength(finding: Finding, ratio: np.ndarray, log: Log, least: float = 0.0) -> Finding:
-    """Flags an estimate that rests on fewer than `least` effective rows, unless that is much of the log."""
-    rows = effective_rows(ratio, log)
+def with_strength(finding: Finding, rows: float, log: Log) -> Finding:
+    """Flags an estimate that rests on few effective `rows`, unless they are much of the log."""
     finding = replace(finding, diagnostics=finding.diagnostics | {"effective_rows": rows})
-    least = min(max(least, LEAST_ROWS), len(log) / 20)
+    least = min(LEAST_ROWS, len(log) / 20)
     if rows >= least:
         return finding
     flag = (
@@ -109,21 +107,45 @@ def with_strength(finding: Finding, ratio: np.ndarray, log: Log, least: float = 
     return with_flag(finding, flag, log, 1 - rows / least)
 
 
-def disagreement(values: dict[str, float]) -> str:
-    listed = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-    return f"Estimators disagree: {listed}. Log more episodes near this policy, and check that the state is Markov."
+def with_memory(finding: Finding, shift: float, log: Log) -> Finding:
+    """Allows for a `shift` of the value by what the step before predicts, and flags one that outweighs the rest."""
+    spread = finding.uncertainty
+    if spread is None or not shift > 0:
+        return finding
+    widened = replace(spread, down=spread.down + shift, up=spread.up + shift)
+    finding = replace(finding, uncertainty=widened, diagnostics=finding.diagnostics | {"history_shift": shift})
+    if shift <= max(Z * spread.deviation, NEGLIGIBLE / 4 * log.span):
+        return finding
+    flag = (
+        f"The state is not Markov: the step before predicts what happens next, enough to move the value by {shift:.2g}. "
+        "Add what is missing to the observation, such as speeds or the previous observation."
+    )
+    return with_flag(finding, flag, log)
 
 
-def overshoots(value: float, log: Log) -> bool:
-    low, high = log.bounds
-    return max(low - value, value - high) > OVERSHOOT * (high - low) + 1e-9 * (high == low)
+def disagreement(evidence: dict[str, float]) -> str:
+    listed = " and ".join(
+        f"{name.replace('_', '-')} {evidence[name]:.4g}" for name in ("model", "model_free") if name in evidence
+    )
+    return f"Estimators disagree: {listed}, and held-out rows do not settle it. Log more episodes near this policy."
 
 
-def with_final_checks(finding: Finding, study: Study) -> Finding:
+def failed_check(low: float, high: float) -> str:
+    return (
+        f"Fails the held-out check: the logged rows put the value between {low:.4g} and {high:.4g}. "
+        "Use the auto estimator."
+    )
+
+
+def overshoots(value: float, margin: float, log: Log) -> bool:
+    low, high = log.likely_bounds
+    return max(low - value, value - high) - margin > OVERSHOOT * (high - low) + 1e-9 * (high == low)
+
+
+def with_final_checks(finding: Finding, log: Log) -> Finding:
     """What applies to every estimator."""
-    log = study.log
-    low, high = log.bounds
-    if overshoots(finding.value, log):
+    low, high = log.likely_bounds
+    if overshoots(finding.value, finding.uncertainty.sampling if finding.uncertainty else 0.0, log):
         flag = (
             f"Out of bounds: the fit gave {finding.value:.4g}, but the rewards allow only {low:.4g} to {high:.4g}. "
             "It diverged; use the auto estimator, or log more episodes near this policy."
@@ -138,14 +160,14 @@ def with_final_checks(finding: Finding, study: Study) -> Finding:
     if log.data.start_doubt:
         finding = with_flag(finding, f"Doubtful start states: {log.data.start_doubt}", log, 1.0)
     count = len(log.start_obs)
-    varied = not (log.start_obs == log.start_obs[0]).all() or (count == 1 and study.table is None)
+    varied = not (log.start_obs == log.start_obs[0]).all() or (count == 1 and (log.obs != log.obs.round()).any())
     if log.start_episode is not None and count < FEW_STARTS and varied:
         flag = (
             f"Too few start states: the value is the mean over only {count}. "
             "Log more episodes, or give the states to start from as initial_obs."
         )
         finding = with_flag(finding, flag, log, 0.5 / count)
-    if not finding.flags and finding.uncertainty and study.table is None:
+    if not finding.flags and finding.uncertainty:
         bottom, top = np.clip(finding.uncertainty.around(finding.value), *log.likely_bounds)
         if top - bottom > WIDEST * log.span:
             flag = (

@@ -1,0 +1,76 @@
+"""Every estimator's answer is held against the same evidence, so that `ok` means one thing."""
+
+import math
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ivope.errors import InputError
+from ivope.ope.study import Finding, Question, Study
+from ivope.ope.trust import flags
+from ivope.ope.trust.finite import counts_of, finite_finding
+from ivope.ope.trust.reference import reference
+from ivope.ope.uncertainty import Uncertainty
+
+# Past this share of visits to cells that the log lacks by chance, states that are amounts are better interpolated.
+MOST_GUESSED = 0.02
+DOUBT = 0.04
+
+
+def best_supported(study: Study, thorough: bool, doubt: float = DOUBT) -> Finding:
+    """The exact answer on a finite problem, and otherwise `reference`."""
+    if counts := counts_of(study):
+
+        def exact(question: Question) -> Finding:
+            return study.once(("exact", question), lambda: finite_finding(study.about(question), counts))
+
+        if len(counts.states.columns) == 1 or exact(Question()).diagnostics["unlogged_share"] <= MOST_GUESSED:
+            return exact(study.question)
+    finding = reference(study, thorough)
+    if finding.flags or finding.diagnostics["likely_bias"] <= doubt * study.log.span:
+        return finding
+    return flags.with_flag(finding, flags.disagreement(finding.diagnostics), study.log)
+
+
+def completed(name: str, found: Any, study: Study) -> Finding:
+    """What an evaluator returned, with an interval and flags."""
+    finding = found if isinstance(found, Finding) else _from_numbers(name, found)
+    if not math.isfinite(finding.value):
+        return finding
+    if finding.uncertainty is None or not isinstance(found, Finding):
+        finding = _checked(finding, study)
+    return flags.with_final_checks(finding, study.log)
+
+
+def _checked(finding: Finding, study: Study) -> Finding:
+    """An estimate with no interval gets one that holds both it and the best-supported answer's."""
+    log, best = study.log, best_supported(study, thorough=False)
+    assert best.uncertainty is not None
+    low, high = best.uncertainty.around(best.value)
+    spread = finding.uncertainty or replace(best.uncertainty, down=0.0, up=0.0).reaching(finding.value, low, high)
+    evidence = best.diagnostics | {"check": best.value} | finding.diagnostics
+    result = replace(finding, uncertainty=spread, flags=finding.flags + best.flags, diagnostics=evidence)
+    allowed = high - low + flags.NEGLIGIBLE * log.span
+    if finding.uncertainty:
+        bottom, top = finding.uncertainty.around(finding.value)
+        fails = bottom > high or top < low
+    else:
+        fails = abs(finding.value - best.value) > allowed
+    return flags.with_flag(result, flags.failed_check(low, high), log) if fails else result
+
+
+def _from_numbers(name: str, found: Any) -> Finding:
+    """From a value, or `(value, low, high)`."""
+    parts = list(found) if isinstance(found, tuple | list) or np.ndim(found) == 1 else [found]
+    parts = [part.item() if hasattr(part, "item") and np.ndim(part) == 0 else part for part in parts]
+    if len(parts) not in (1, 3) or not all(isinstance(part, numbers.Real) for part in parts):
+        raise InputError(f"estimator {name!r} returned {found!r:.80}; return a number, or (value, low, high)")
+    value, *ends = map(float, parts)
+    if not ends or not math.isfinite(value):
+        return Finding(value)
+    if not ends[0] <= value <= ends[1]:
+        raise InputError(f"estimator {name!r} returned {found!r:.80}; in (value, low, high), low <= value <= high")
+    own = Uncertainty(np.zeros(0), np.zeros(0), min(value - ends[0], ends[1] - value) / flags.Z)
+    return Finding(value, uncertainty=own.reaching(value, *ends))

@@ -1,0 +1,69 @@
+"""A policy that was fitted on the log has chosen the log's lucky actions, and the same log then overrates it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ivope.ope.model_free.counts import Counts
+
+DRAWS = 200
+PRIOR_ROWS = 5  # a state's noise leans on the whole log's by this many rows
+MOST_NUMBERS = 4 * 10**6
+
+
+@dataclass(frozen=True, eq=False)
+class Advantages:
+    """Each cell's mean backup less its state's, under a prior on their real spread that is learned from all states.
+
+    Attributes:
+        observed, noise: `[states, actions]`, and the variance of its sampling error.
+        real: the share of each that is real, in the posterior mean. A posterior is not biased by selection.
+        spread: the typical size of a real advantage in each state.
+    """
+
+    seen: np.ndarray
+    observed: np.ndarray
+    noise: np.ndarray
+    real: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def of(cls, counts: Counts, backups: np.ndarray) -> "Advantages":
+        cells, states = counts.means(backups)
+        seen, observed = counts.rows > 0, cells - states[:, None]
+        squares = counts.total((backups - cells.ravel()[counts.cell]) ** 2).sum(1)
+        freedom = counts.rows.sum(1) - seen.sum(1)
+        usual = squares.sum() / freedom.sum() if freedom.any() else backups.var()
+        floor = 1e-12 * backups.var() + 1e-300
+        noise = ((squares + PRIOR_ROWS * usual) / (freedom + PRIOR_ROWS))[:, None] / np.maximum(counts.rows, 1) + floor
+        variances = np.r_[0, (np.square(observed).max() + floor) * 4.0 ** -np.arange(10)]
+        likelihood = np.column_stack([_log_likelihood(observed, noise + own, seen) for own in variances])
+        likelihood = np.exp(likelihood - likelihood.max(1, keepdims=True))
+        prior = np.full(len(variances), 1 / len(variances))
+        informative = likelihood[seen.sum(1) > 1]
+        for _ in range(100 if len(informative) else 0):  # EM, for the prior that makes the states likeliest
+            prior = (prior * ((1 / (informative @ prior)) @ informative) + 0.1) / (len(informative) + 0.1 * len(prior))
+        posterior = likelihood * prior / (likelihood @ prior)[:, None]
+        real = sum(chance[:, None] * own / (own + noise) for chance, own in zip(posterior.T, variances, strict=True))
+        return cls(seen, observed, noise, real * seen, np.sqrt(posterior @ variances))
+
+    def luck(self, chances: np.ndarray, rng: np.random.Generator) -> float:
+        """By how many standard deviations the policy follows the observed advantages more than one that knew the true
+        ones would. No policy made without the log can expect to do that."""
+        doubtful = np.flatnonzero(self.seen.sum(1) > 1)
+        doubtful = rng.permutation(doubtful)[: MOST_NUMBERS // DRAWS // chances.shape[1]]
+        seen, observed, noise, real = (part[doubtful] for part in (self.seen, self.observed, self.noise, self.real))
+        truths = real * observed + np.sqrt(real * noise) * rng.standard_normal((DRAWS, *seen.shape))
+        known = np.take_along_axis(observed[None], np.where(seen, truths, -np.inf).argmax(2)[..., None], 2)[..., 0]
+        # An exploring policy is judged by its favourite action. Only states in doubt tell anything.
+        mine = np.take_along_axis(observed, (chances[doubtful] * seen).argmax(1)[:, None], 1)[:, 0]
+        unit = (known.std(0) > 0) / np.sqrt((noise * seen).sum(1) / seen.sum(1))
+        return float((mine @ unit - (known @ unit).mean()) / ((known @ unit).std() + 1e-12))
+
+
+def _log_likelihood(observed: np.ndarray, variance: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Of each state's cells, around a mean of their own."""
+    precision = seen / variance
+    total = precision.sum(1) + ~seen.any(1)
+    mean = (precision * observed).sum(1, keepdims=True) / total[:, None]
+    return -((precision * (observed - mean) ** 2 + seen * np.log(variance)).sum(1) + np.log(total)) / 2
