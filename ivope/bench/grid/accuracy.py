@@ -95,6 +95,7 @@ class PolicyCell(Cell):
     sources: ClassVar[tuple[str, ...]] = (
         "iv/**/*.py",
         "ope/**/*.py",
+        "io/policies/*.py",
         "nn/*.py",
         "numerics/*.py",
         "bench/grid/accuracy.py",

@@ -11,13 +11,13 @@ from typing import Any
 from ivope.bench.grid.accuracy import Choice
 from ivope.bench.own import Own
 from ivope.bench.regimes import MAX_ROWS
-from ivope.bench.scoring import FIVE
 from ivope.errors import InputError, unknown
 from ivope.files import PathLike
+from ivope.importing import import_object, is_function_spec
 from ivope.ope.data.policies import Act
+from ivope.ope.evaluators.names import HOMES, METHODS, methods_named
 from ivope.ope.returns import Return
 
-OTHERS = ["model", "deepiv", "agmm", "2sls"]
 MAX_SEED = 2**32 - 1
 
 
@@ -144,27 +144,24 @@ def _numbered(choices: tuple[Choice, ...]) -> tuple[Choice, ...]:
 
 def _choice(asked: Any) -> Choice:
     """From a name, a table with a name and settings, or an estimator as `evaluate` takes it."""
-    if not isinstance(asked, str | Mapping) or (isinstance(asked, str) and ":" in asked):
+    if not isinstance(asked, str | Mapping) or is_function_spec(asked):
         return _object_choice(asked)
     settings = dict(asked) if isinstance(asked, Mapping) else {"name": asked}
     name = settings.pop("name", None)
     if not isinstance(name, str):
         raise InputError(f'an estimator is a name, or a table such as {{name = "dfiv", steps = 4000}}; got {asked!r}')
     choice = Choice(name, tuple(sorted(settings.items())))
-    if settings or name not in ("auto", *FIVE, *OTHERS):
+    if settings or name not in HOMES:
         choice.method(_built_in())  # refuses what is wrong, but loads torch
     return choice
 
 
 def _object_choice(asked: Any) -> Choice:
     """Only a built-in class itself is known by its name. Anything else is kept whole, under a name of its own."""
-    from ivope.importing import import_object
-    from ivope.iv import Estimator
-    from ivope.ope.evaluators.names import methods_named
-
-    if not isinstance(asked, Estimator):
-        methods_named(asked)
-    asked, built_in = import_object(asked) if isinstance(asked, str) else asked, _built_in()
+    asked = import_object(asked) if isinstance(asked, str) else asked
+    asked, built_in = asked() if isinstance(asked, type) else asked, _built_in()
+    if not isinstance(asked, tuple(built_in.values())):
+        methods_named(asked)  # refuses what is no estimator
     name = getattr(asked, "name", None) or getattr(asked, "__name__", None) or type(asked).__name__
     if built_in.get(name) is type(asked):
         changed = {key: value for key, value in vars(asked).items() if value != getattr(type(asked)(), key, None)}
@@ -175,7 +172,6 @@ def _object_choice(asked: Any) -> Choice:
 
 
 def _built_in() -> dict[str, Any]:
-    from ivope.ope.evaluators.names import METHODS
     from ivope.regression.regress import METHODS as REGRESSIONS
 
-    return REGRESSIONS | METHODS
+    return {**REGRESSIONS, **METHODS}

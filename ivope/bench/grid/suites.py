@@ -10,7 +10,7 @@ from ivope.bench.cache import fingerprint
 from ivope.bench.families import FAMILIES, PARTS
 from ivope.bench.grid import causal_cells
 from ivope.bench.grid.accuracy import Choice, PolicyCell, Setting
-from ivope.bench.grid.axes import OTHERS, Grid
+from ivope.bench.grid.axes import Grid
 from ivope.bench.grid.cell import Cell
 from ivope.bench.own import Own
 from ivope.bench.regimes import REGIMES, ROWS
@@ -24,6 +24,7 @@ THREE_NOISES = (0.0, 0.3, 0.5)
 SIX_NOISES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
 GYM_ROWS = 100_000
 FAMILY_LOGS = 5
+OTHERS = ["model", "deepiv", "agmm", "2sls"]
 BUILT_IN = [*TASKS, *gym_cases.TASKS, *FAMILIES]
 
 
