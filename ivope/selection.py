@@ -40,8 +40,7 @@ def select(
     with isolated(checked_seed(seed)):
         named, name = with_baseline(checked_policies(policies), baseline)
     options: dict[str, Any] = {"estimator": estimator, "seed": seed, "device": device, "executor": executor}
-    options |= {key: value for key, value in {"gamma": gamma, "horizon": horizon}.items() if value is not None}
-    result = evaluate(data, named, **options)
+    result = evaluate(data, named, gamma=gamma, horizon=horizon, **options)
     return replace(result, selected=True, baseline=name, margin=margin)
 
 

@@ -31,10 +31,9 @@ def selection():
     unsupported = {"status": "unreliable", "flags": ["Leaves the log's support."]}
 
     def rows(scale, **labels):
+        measured = {"effective_rows": 812.3, "chance": labels.get("outcome") == "crash"}
         return [
-            Estimate(
-                name, "dr", *(scale * end for end in ends), diagnostics={"effective_rows": 812.3}, **labels, **more
-            )
+            Estimate(name, "dr", *(scale * end for end in ends), diagnostics=measured, **labels, **more)
             for name, ends in worth.items()
             for more in [unsupported if name == "bold" else {}]
         ]

@@ -52,6 +52,30 @@ def test_the_logger_gets_the_value_of_the_normalised_policy(log, tmp_path):
     assert (last["ope/status"], last["ope/ok"], result.gamma) == ("ok", 1, 0.9)
 
 
+def test_the_logger_gets_the_horizon_the_gate_the_outcomes_and_the_segments(tmp_path):
+    # Each step pays 1 and costs 2 whatever is done, and the logged episodes are cut short after 4 steps.
+    obs, rows, label = np.zeros((400, 4)), np.arange(400), "a name so long that SB3 would cut it, twice"
+    log = ivope.Transitions(
+        obs,
+        rows // 3 % 2,
+        np.ones(400),
+        obs,
+        np.zeros(400, bool),
+        rows % 4 == 3,
+        outcomes={"cost": np.full(400, 2.0)},
+        segment=np.where(rows < 200, "north", label),
+    )
+    model = ppo()
+    model.set_logger(configure(str(tmp_path), ["csv", "log"]))
+    callback = ivope.EvaluateOnLog(log, horizon=30, baseline=lambda obs: np.zeros(len(obs)), margin=-1)
+    model.learn(32, callback=callback)
+    model.logger.close()
+
+    last = pd.read_csv(tmp_path / "progress.csv").dropna(subset="ope/value").iloc[-1]
+    keys = ["value", "outcomes/cost/value", f"segments/{label.replace(',', '_')}/value", "lead", "better"]
+    assert [last[f"ope/{key}"] for key in keys] == pytest.approx([30, 60, 30, 0, 1], abs=0.01)
+
+
 def test_a_log_of_another_task_is_refused_before_training(log):
     model = PPO("MlpPolicy", "Acrobot-v1")
     with pytest.raises(ivope.InputError, match="shape"):
@@ -59,7 +83,9 @@ def test_a_log_of_another_task_is_refused_before_training(log):
     assert model.num_timesteps == 0
 
 
-@pytest.mark.parametrize("options", [{"every": 0}, {"every": 2.5}, {"gamma": 1.0}, {"estimator": "best"}])
+@pytest.mark.parametrize(
+    "options", [{"every": 0}, {"every": 2.5}, {"gamma": 1.5}, {"horizon": 0}, {"margin": 1}, {"estimator": "best"}]
+)
 def test_bad_settings_are_refused_at_once(options, log):
     with pytest.raises(ivope.InputError, match=next(iter(options))):
         ivope.EvaluateOnLog(log, **options)

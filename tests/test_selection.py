@@ -81,7 +81,7 @@ def test_no_worse_is_told_from_unknown_and_the_safe_choice_from_the_best_guess()
         "Best guess: bold",
         "new is the safe choice. To settle it, log about 77 episodes of each",
         "new dr 440.0 425.0 to 455.0 +40.0 (+10.0%) 812",
-        "crash (the log) 0.03000 0.02900 to 0.03100",
+        "crash (the log) 3.00% 2.90% to 3.10%",
         "north new dr 448.8",
     ]:
         assert said in words(result)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ivope.cli import executor_options, wandb_options
 from ivope.files import check_writable
+from ivope.ope.evaluators.names import METHODS, methods_named
 
 if TYPE_CHECKING:
     from ivope.ope.result import Result
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     add = parser.add_argument
-    names = "auto, dfiv, kiv, deepgmm, pairwise, fqe, model, deepiv, agmm or 2sls"
+    names = f"{', '.join(METHODS)}, or your own module:function"
     add("--estimator", action="append", metavar="NAME", help=f"{names}; may repeat (default: {default})")
     add("--horizon", type=int, metavar="N", help="count only the first N steps: the episode reward under that limit")
     add("--gamma", type=float, help="the discount (default: 0.99, or 1 with --horizon)")
@@ -29,7 +30,6 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
     if args.out:
         check_writable(args.out)
     from ivope.numerics.devices import checked_seed, device_named
-    from ivope.ope.evaluators.names import methods_named
     from ivope.ope.returns import Return
 
     estimator = args.estimator or default
@@ -39,7 +39,7 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
     return {
         "estimator": estimator,
         "gamma": returns.gamma,
-        **({"horizon": returns.horizon} if returns.horizon else {}),
+        "horizon": returns.horizon,
         "seed": checked_seed(args.seed),
         "device": args.device,
     }

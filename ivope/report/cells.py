@@ -25,14 +25,18 @@ class Digits:
     """Writes numbers with the decimals that give four digits at this `size`, so that a column lines up."""
 
     size: float
+    percent: bool = False
 
     @classmethod
     def of(cls, rows: Sequence[Estimate]) -> "Digits":
-        return cls(max((abs(row.value) for row in rows if row.value), default=1.0))
+        size = max((abs(row.value) for row in rows if row.value), default=1.0)
+        return cls(size, all(row.diagnostics.get("chance") for row in rows))
 
     def __call__(self, value: float | None, sign: str = "") -> str:
         if value is None:
             return ""
+        if self.percent:
+            return f"{value:{sign}z.{max(1, -math.floor(math.log10(max(self.size, 1e-6))))}%}"
         if not 1e-3 <= self.size < 1e7:
             return f"{value:{sign}.3e}"
         return f"{value:{sign}z.{max(0, 3 - math.floor(math.log10(self.size * 0.99)))}f}"

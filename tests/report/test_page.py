@@ -106,7 +106,7 @@ def test_a_page_has_the_horizon_the_gate_the_outcomes_and_the_segments():
     shown = Page(page.html([contents_of(documents.selection().to_dict())]))
     text, files = " ".join(shown.words), shown.downloads
     assert "over the first 500 steps" in text and "baseline deployed by over 10: new, twin." in text
-    assert {"+40.0 (+10.0%)", "<b>south</b>", "0.04250 to 0.04550"} <= set(shown.words)
+    assert {"+40.0 (+10.0%)", "<b>south</b>", "4.25% to 4.55%"} <= set(shown.words)
     new = rows_of(files["estimates.csv"])[0]
     assert [new[key] for key in ("policy", "lead", "lead_percent", "passes")] == ["new", "40.0", "10.0", "True"]
     cost = rows_of(files["outcomes.csv"])[4]
