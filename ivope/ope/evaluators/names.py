@@ -23,6 +23,12 @@ HOMES = {
     "agmm": "ivope.iv:AGMM",
     "2sls": "ivope.iv:TwoSLS",
     "tabular": "ivope.ope.evaluators.tabular:Tabular",
+    "ips": "ivope.ope.evaluators.ips:IPS",
+    "snips": "ivope.ope.evaluators.ips:SNIPS",
+    "dr": "ivope.ope.evaluators.dr:DR",
+    "wis": "ivope.ope.evaluators.ips:WIS",
+    "wdr": "ivope.ope.evaluators.dr:WDR",
+    "dice": "ivope.ope.evaluators.dice:DICE",
 }
 
 

@@ -12,7 +12,7 @@ import scipy.special
 from ivope.numerics.chunks import chunks
 from ivope.ope.data.log import Log
 from ivope.ope.importance.basis import Basis, Cells
-from ivope.ope.importance.folds import Folds, Predictor, held_out
+from ivope.ope.importance.folds import Folds, Predictor, convex_weights, held_out
 from ivope.ope.importance.trees import boosted
 
 FOLDS = 3
@@ -83,14 +83,6 @@ class Behaviour:
         return [(float(share / shares.sum()), member) for share, member in zip(shares, members, strict=True) if share]
 
 
-def convex_weights(errors: np.ndarray) -> np.ndarray:
-    """The weights, positive and adding to 1, whose mix of `errors` `[n, members]` has the least square."""
-    values, vectors = np.linalg.eigh(errors.T.astype(np.float64) @ errors)
-    root = (vectors * np.sqrt(values.clip(0) / max(values[-1], 1e-300))).T
-    shares = scipy.optimize.nnls(np.vstack([root, np.ones(len(root))]), np.r_[np.zeros(len(root)), 1])[0]
-    return shares / shares.sum()
-
-
 def _likeliest_weights(chances: np.ndarray) -> np.ndarray:
     """The mixture's weights by EM, from each member's chance of what happened `[n, members]`."""
     shares, chances = np.full(chances.shape[1], 1 / chances.shape[1]), chances + 1e-12
@@ -118,7 +110,9 @@ def _chance_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, count
     rounds = int(np.clip(MOST_TREES // count, 3, 30))
     rate = float(np.clip(6 / rounds, 0.4, 0.7))
     settings = {"objective": "multiclass", "num_class": count, "learning_rate": rate, "max_delta_step": 3.0}
-    return [*members, boosted(x, levels, action, splits, rounds, None, num_leaves=8, max_bin=255, **settings)]
+    # Trees that need evidence for each split are less noisy, but miss what shows only after two.
+    grow = partial(boosted, x, levels, action, splits, rounds, num_leaves=8, max_bin=255, **settings)
+    return [*members, grow(), grow(min_gain_to_split=6.0)]
 
 
 def _logistic(features: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.optimize
 
 from ivope.numerics.chunks import chunks
 
@@ -48,3 +49,11 @@ def held_out(models: Sequence[Predictor], fold: np.ndarray, *inputs: np.ndarray)
     whole = np.empty((len(fold), *parts[0].shape[1:]), parts[0].dtype)
     whole[order] = np.concatenate(parts)
     return whole
+
+
+def convex_weights(errors: np.ndarray) -> np.ndarray:
+    """The weights, positive and adding to 1, whose mix of `errors` `[n, members]` has the least square."""
+    values, vectors = np.linalg.eigh(errors.T.astype(np.float64) @ errors)
+    root = (vectors * np.sqrt(values.clip(0) / max(values[-1], 1e-300))).T
+    shares = scipy.optimize.nnls(np.vstack([root, np.ones(len(root))]), np.r_[np.zeros(len(root)), 1])[0]
+    return shares / shares.sum()

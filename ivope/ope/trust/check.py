@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
+from ivope.ope.importance import one_step
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.trust import flags
 from ivope.ope.trust.finite import counts_of, finite_finding
@@ -20,14 +21,17 @@ DOUBT = 0.04
 
 
 def best_supported(study: Study, thorough: bool, doubt: float = DOUBT) -> Finding:
-    """The exact answer on a finite problem, and otherwise `reference`."""
-    if counts := counts_of(study):
+    """The exact answer on a finite problem, `one_step` where each row is an episode, and otherwise `reference`."""
+    bandit = study.whole.once("one step", lambda: one_step.applies(study.whole.log))
+    if not (bandit and study.log.propensity is not None) and (counts := counts_of(study)):
 
         def exact(question: Question) -> Finding:
             return study.once(("exact", question), lambda: finite_finding(study.about(question), counts))
 
         if len(counts.states.columns) == 1 or exact(Question()).diagnostics["unlogged_share"] <= MOST_GUESSED:
             return exact(study.question)
+    if bandit:
+        return one_step.find(study)
     finding = reference(study, thorough)
     if finding.flags or finding.diagnostics["likely_bias"] <= doubt * study.log.span:
         return finding
