@@ -57,12 +57,12 @@ class Chain:
     def policy(chance_right):
         return lambda obs: np.tile([1 - chance_right, chance_right], (len(obs), 1))
 
-    def values(self, chance_right):
+    def values(self, chance_right, gamma=0.9, steps=400):
         """By dynamic programming."""
         right, state = chance_right * (1 - self.slip) + (1 - chance_right) * self.slip, np.arange(self.states)
         values = np.zeros(self.states)
-        for _ in range(400):
-            values = self.rewards + self.gamma * (
+        for _ in range(steps):
+            values = self.rewards + gamma * (
                 right * values[self.moved(state, 1)] + (1 - right) * values[self.moved(state, 0)]
             )
         return values
