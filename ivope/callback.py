@@ -94,8 +94,8 @@ class EvaluateOnLog(BaseCallback):
         steps = model.num_timesteps
         self._due = (steps // self.every + 1) * self.every
         policy = load_policy(model, stochastic=self.stochastic, vecnormalize=model.get_vec_normalize_env() or False)
-        options = self._options | {"gamma": model.gamma if self.gamma is None else self.gamma, "horizon": self.horizon}
-        name = f"{steps}_steps"
+        gamma, name = model.gamma if self.gamma is None else self.gamma, f"{steps}_steps"
+        options: dict[str, Any] = {**self._options, "gamma": gamma, "horizon": self.horizon}
         if self.baseline is None:
             result = evaluate(self._prepared, {name: policy}, **options)
         else:

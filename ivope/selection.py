@@ -15,6 +15,7 @@ from ivope.ope.data.policies import Policy
 from ivope.ope.result import Result
 
 LOG = "log"
+UNNAMED = "policy"  # what a lambda is called
 
 
 def select(
@@ -63,7 +64,7 @@ def with_baseline(policies: list[Policy], baseline: Any) -> tuple[list[Policy], 
         if twin is None:
             twin = copy.copy(loaded)
             free = [loaded.name, "baseline", *(f"baseline_{number}" for number in range(1, len(names) + 1))]
-            twin.name = next(name for name in free if name not in names)
+            twin.name = next(name for name in free if name not in (*names, UNNAMED))
             policies = [*policies, twin]
         name = twin.name
     if len(policies) == 1:

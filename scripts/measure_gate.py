@@ -1,6 +1,6 @@
 """How often `select`'s gate passes: with ten candidates worth exactly the baseline, and with one that is better.
 
-    python scripts/measure_gate.py [--logs 200] [DESIGN ...]
+    python scripts/measure_gate.py [--logs 200] [--better-logs 200] [DESIGN ...]
 
 Candidate k always takes action k, and the baseline policy action 0. All actions are worth the same, which is the
 hardest case for the gate, until action 1 gets a bonus. Its lead is then six times the error that leads were seen to
@@ -77,27 +77,28 @@ def passes_uncorrected(result: ivope.Result) -> bool:
     return any(gain and gain.low is not None and gain.low > 0 for gain in gains)
 
 
-def measure(name: str, logs: int) -> Iterator[str]:
+def measure(name: str, logs: int, better_logs: int) -> Iterator[str]:
     design = DESIGNS[name]
     equal = design.results(0.0, range(logs))
     # The log takes action 1 too, so its own return gains a share of the bonus.
     for baseline, view, share in ("a policy", lambda result: result, 1), ("the log", against_log, 1 - 1 / ACTIONS):
         null = [view(result) for result in equal]
         error = np.sqrt(np.mean([lead.value**2 for result in null for lead in result.leads]))
-        better = map(view, design.results(6 * error / share / (design.horizon or 1), range(logs, 2 * logs)))
-        counts = sum(result.better for result in null), sum(map(passes_uncorrected, null))
+        better = map(view, design.results(6 * error / share / (design.horizon or 1), range(logs, logs + better_logs)))
+        passes, uncorrected = sum(result.better for result in null), sum(map(passes_uncorrected, null))
         found = sum("1" in result.passed for result in better)
-        yield f"| {name} | {baseline} | " + " | ".join(f"{count / logs:.1%}" for count in (*counts, found)) + " |"
+        yield f"| {name} | {baseline} | {passes} of {logs} | {uncorrected} | {found} of {better_logs} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("designs", nargs="*", metavar="DESIGN", help=", ".join(DESIGNS))
-    parser.add_argument("--logs", type=int, default=200)
+    parser.add_argument("--logs", type=int, default=200, help="with no better candidate")
+    parser.add_argument("--better-logs", type=int, default=200, help="with one")
     args = parser.parse_args()
     print("| log | baseline | none better: passes | with no allowance | one better: passes |")
     for name in args.designs or DESIGNS:
-        for line in measure(name, args.logs):
+        for line in measure(name, args.logs, args.better_logs):
             print(line, flush=True)
 
 

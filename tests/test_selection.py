@@ -111,9 +111,9 @@ def test_a_baseline_is_a_policy_or_a_name(arms):
         ivope.select(arms, {"new": always(1)}, baseline=old),
         ivope.select(arms, {"new": always(1), "old": old}, baseline=old),
         ivope.select(arms, {"new": always(1), "old": old}, baseline="old"),
-        ivope.select(arms, {"policy": always(1)}, baseline=old),
+        ivope.select(arms, {"baseline": always(1)}, baseline=old),
     ]
-    assert [result.baseline for result in results] == ["policy", "old", "old", "baseline"]
+    assert [result.baseline for result in results] == ["baseline", "old", "old", "baseline_1"]
     for result in results:
         (lead,) = result.leads
         assert result.better is True and (lead.value, lead.percent) == pytest.approx((1, 100), rel=0.02)

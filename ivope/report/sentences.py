@@ -11,8 +11,9 @@ from ivope.report.text import counted
 if TYPE_CHECKING:
     from ivope.ope.result import Result
 
-# Past this, a longer log is no useful advice.
+# Past these, a figure is no useful advice.
 MOST_GROWTH = 1000
+MOST_EPISODES = 10_000
 
 
 def value(result: "Result") -> str:
@@ -72,12 +73,13 @@ def _best_guess(result: "Result", digits: Digits) -> Iterator[str]:
     if guess is not best and guess.value > best.value:
         ahead = f"{guess.policy}, at {digits(guess.value)} against {digits(best.value)}"
         yield f"Best guess: {ahead}, but that estimate is unreliable. {best.policy} is the safe choice."
-        amount, deviation = "episodes", _episode_deviation(result)
-        if deviation is not None:
-            count = _rounded_up(choice.episodes_to_tell(guess.value - best.value, deviation))
-            amount = f"about {count:,} episodes"
-        proviso = ", if the gap is as estimated and returns vary as the log's do" * (deviation is not None)
-        yield f"To settle it, log {amount} of each of the two{proviso}."
+        deviation = _episode_deviation(result)
+        count = math.inf if deviation is None else choice.episodes_to_tell(guess.value - best.value, deviation)
+        if count <= MOST_EPISODES:
+            proviso = "if the gap is as estimated and returns vary as the log's do"
+            yield f"To settle it, log about {_rounded_up(count):,} episodes of each of the two, {proviso}."
+        else:
+            yield f"To settle it, log episodes of {guess.policy}."
     elif unknown := result.unknown:
         doubtful = [row.policy for row in result.leading if row.status == "unreliable"]
         if names := [name for name in doubtful if name in (best.policy, *unknown)]:
@@ -93,7 +95,8 @@ def _episode_deviation(result: "Result") -> float | None:
 
 
 def _gate(result: "Result", digits: Digits) -> Iterator[str]:
-    baseline = "the logging policy" if result.baseline is None else f"the baseline {result.baseline}"
+    plain = {None: "the logging policy", "baseline": "the baseline"}
+    baseline = plain.get(result.baseline, f"the baseline {result.baseline}")
     question = f"Better than {baseline}" + f" by over {result.margin:g}" * bool(result.margin)
     sound = {row.policy for row in result.candidates if row.status == "ok"}
     leads = [lead for lead in result.leads if lead.policy in sound and lead.low is not None]
