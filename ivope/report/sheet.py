@@ -18,13 +18,14 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ivope.ope.evaluators.names import METHODS
 from ivope.report.text import printable
 
 INK, GREY, BLUE, AMBER = "#1f2933", "#7b8794", "#1f6fb2", "#c77700"
 COLOURS = [INK, BLUE, "#e08a00", "#1a9469", "#9558b2", "#d1403f", "#45b1d8", "#8c613c", "#e377c2", "#9a9a1f"]
 GLYPHS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "|": "┃", "": ""}
 # An estimator looks the same in every figure.
-ESTIMATORS = ["auto", "dfiv", "kiv", "deepgmm", "pairwise", "fqe", "model", "deepiv", "agmm", "2sls"]
+ESTIMATORS = list(METHODS)
 
 _STYLE: Any = {
     "text.parse_math": False,  # a `$` in a name is a dollar
