@@ -52,11 +52,14 @@ def frame_of(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
     frame["noise"] = frame.noise.fillna(0)
     if "horizon" in frame:  # episode rewards are not to be averaged with discounted values
         frame["task"] += frame.horizon.map(lambda steps: "" if pd.isna(steps) else f", horizon {steps:.0f}")
+    # The truth's own noise would make a right interval seem to miss, so it is added to each side in quadrature.
+    centre, blur = (frame.low + frame.high) / 2, 1.96 * frame.reindex(columns=["truth_error"]).truth_error.fillna(0)
+    inside = (frame.low <= frame.population_truth) & (frame.population_truth <= frame.high)
     return frame.assign(
         # A failure is an infinite error, so that no mean can skip it.
         error=(frame.raw_value - frame.truth).abs().fillna(np.inf),
         miss=frame.raw_value - frame.population_truth,
-        holds=(frame.low <= frame.population_truth) & (frame.population_truth <= frame.high),
+        holds=inside | ((frame.population_truth - centre).abs() <= np.hypot(frame.high - centre, blur)),
         ok=frame.status == "ok",
     )
 

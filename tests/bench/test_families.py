@@ -60,5 +60,7 @@ def test_each_figure_of_the_table():
     parts, families = (each.markdown() for each in scores.tables_of(rows, "families"))
     assert "| e | tuning | 4 | 50% | 50% | 50.0% | 67% | 0% | 0.5 | 0.3 | 60.0% | 1 of 3 |" in parts
     assert "| t | 4 | 50% | 50.0% | 67% |" in families
+    blurred = [rows[1] | {"truth_error": error} for error in (3.5, 3.6)]  # it is 7 from the middle, and 1 each side
+    assert list(scores.frame_of(blurred).holds) == [False, True]
     (chart,) = documents.contents_of({"kind": "benchmark", "rows": rows}).charts
     assert chart.sheet.titles == ["e, tuning"]

@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from ivope.bench.grid import accuracy
+from ivope.bench.regimes import load_agents
+from ivope.bench.tasks import load_task
 from ivope.cli.main import main
 from ivope.report import scores
 
@@ -91,3 +93,12 @@ def test_bad_input(words, message, capsys):
 def test_bad_file(text, message, tmp_path, capsys):
     (tmp_path / "grid.toml").write_text(text)
     assert main(["benchmark", str(tmp_path / "grid.toml")]) == 2 and message in capsys.readouterr().err
+
+
+def test_episode_reward_is_judged_under_its_horizon(capsys):
+    assert main(["benchmark", "episodes", "--task", "catch", "--rows", "2000", "--estimator", "tabular", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    shipped = load_agents(load_task("catch", 0.3), "replay")  # the one reward comes on the ninth step
+    assert [row["truth"] for row in rows] == pytest.approx([agent.value / 0.99**8 for agent in shipped.values()], 1e-5)
+    (table,) = scores.tables_of(rows, "episodes")
+    assert "| tabular | catch, horizon 1000 | 5 | 1.14 |" in table.markdown()
