@@ -11,8 +11,11 @@ from .io.regression_files import regress_files as regress_files
 from .io.shards import save_shard as save_shard
 from .iv import AGMM as AGMM
 from .iv import DFIV as DFIV
+from .iv import FQE as FQE
 from .iv import KIV as KIV
 from .iv import LBFGS as LBFGS
+from .iv import LSTD as LSTD
+from .iv import ControlFunction as ControlFunction
 from .iv import DeepGMM as DeepGMM
 from .iv import DeepIV as DeepIV
 from .iv import LeastSquares as LeastSquares
@@ -21,7 +24,6 @@ from .iv import Rowwise as Rowwise
 from .iv import TwoSLS as TwoSLS
 from .ope.data.transitions import Transitions as Transitions
 from .ope.evaluators.auto import Auto as Auto
-from .ope.evaluators.fqe import FQE as FQE
 from .ope.evaluators.model import Model as Model
 from .ope.evaluators.tabular import Tabular as Tabular
 from .ope.result import Result as Result

@@ -4,14 +4,21 @@ import numpy as np
 
 import ivope
 
-SOLVERS = ["dfiv", "kiv", "deepgmm", "pairwise", "fqe", "deepiv", "agmm", "2sls"]
+SOLVERS = ["dfiv", "kiv", "deepgmm", "pairwise", "fqe", "deepiv", "agmm", "2sls", "lstd"]
 EVERY = [*SOLVERS, "model", "auto"]
-NETWORKS = {"dfiv": ivope.DFIV, "deepgmm": ivope.DeepGMM, "agmm": ivope.AGMM, "fqe": ivope.FQE, "deepiv": ivope.DeepIV}
+NETWORKS = {
+    "dfiv": ivope.DFIV,
+    "deepgmm": ivope.DeepGMM,
+    "agmm": ivope.AGMM,
+    "fqe": ivope.FQE,
+    "deepiv": ivope.DeepIV,
+    "lstd": ivope.LSTD,
+}
 
 
 def quick(name):
     """The estimator, with less training where it has a network for Q."""
-    return NETWORKS[name](steps=600, width=32) if name in NETWORKS else name
+    return NETWORKS[name](steps=600 if name in ("fqe", "lstd") else 150, width=32) if name in NETWORKS else name
 
 
 def only(data, policy, **settings):

@@ -3,21 +3,26 @@
 import math
 import numbers
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import Field, dataclass, fields
 from types import NoneType
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal, Protocol, get_args, get_origin, runtime_checkable
 
 import torch
 
 from ivope.errors import InputError
 from ivope.iv.fit import Fit
 from ivope.iv.problem import Problem
-from ivope.iv.scaled import Scaled
+from ivope.iv.setups.finite import Finite, fixed_point
+from ivope.iv.setups.held_out import HeldOut
+from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.counts import Table
-from ivope.iv.solvers.density_ratio import prepared
 from ivope.numerics.devices import checked_seed, device_named
+from ivope.numerics.isolation import default_modes
 from ivope.numerics.sampling import generator_for
+from ivope.numerics.threads import polite_threads
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,31 +57,53 @@ class Estimator(Settings):
     fixed_features: ClassVar[bool] = False
 
     def fit(self, problem: Problem, *, seed: int = 0, device: str | torch.device = "auto") -> Fit:
-        return self.fit_all([problem], seed=seed, device=device)[0]
+        with polite_threads():
+            return self._fit_setups([problem], seed, device)[0]
 
-    def fit_all(self, problems: Sequence[Problem], *, seed: int = 0, device: str | torch.device = "auto") -> list[Fit]:
-        """Fits problems that have one instrument and one weight. What they share is computed once."""
+    def fit_all(
+        self, problems: Sequence[Problem | Setup], *, seed: int = 0, device: str | torch.device = "auto"
+    ) -> list[Fit]:
+        """Fits several problems, side by side where their shapes allow. A `Setup` brings its own device."""
+        if type(self).fit is not Estimator.fit:  # a subclass with a method of its own
+            return [self.fit(own.problem if isinstance(own, Setup) else own, seed=seed) for own in problems]
+        return self._fit_setups(problems, seed, device)
+
+    def _fit_setups(self, problems: Sequence[Problem | Setup], seed: int, device: str | torch.device) -> list[Fit]:
         seed, device = checked_seed(seed), device_named(device)
-        fits: dict[int, Fit] = {}
-        alike: dict[int, list[int]] = {}
-        with torch.inference_mode(False), torch.enable_grad():
-            for index, problem in enumerate(problems):
-                if table := Table.of(problem):
-                    fits[index] = self._fit_table(table, self.generator(seed, device))
+        fits: dict[Setup, Fit] = {}
+        groups: dict[Hashable, list[Setup]] = {}
+        with default_modes():
+            setups = [own if isinstance(own, Setup) else _setup_for(own, seed, device) for own in problems]
+            for setup in setups:
+                if isinstance(setup, Finite) and (fit := self._fit_table(setup.table, self.generator(seed, CPU))):
+                    fits[setup] = fit
                 else:
-                    # A plain problem stops when its own held-out rows say so, and so is fitted alone.
-                    alike.setdefault(len(problem.stencil) if problem.anchored else -1 - index, []).append(index)
-            for group in alike.values():
-                scaled = [prepared(problems[index], device) for index in group]
-                fits.update(zip(group, self._fit_scaled(scaled, self.generator(seed, device), seed), strict=True))
-        return [fits[index] for index in range(len(problems))]
+                    groups.setdefault(setup.group, []).append(setup)
+            for group in groups.values():
+                found = self._fit(group, self.generator(seed, group[0].device))
+                fits.update((setup, setup.restored(fit)) for setup, fit in zip(group, found, strict=True))
+        return [fits[setup] for setup in setups]
 
-    def _fit_table(self, table: Table, generator: torch.Generator) -> Fit:
-        """With a feature and an instrument for each cell, every moment can be zeroed: that minimises any IV loss."""
-        return table.fit(table.solve())
+    def _fit_table(self, table: Table, generator: torch.Generator) -> Fit | None:
+        """The method on a finite problem's indicator features. None leaves the problem to `_fit`."""
+        return None
 
-    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
+    def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
+        """The method itself, on the `scaled` problems of one group."""
         raise NotImplementedError
+
+
+@runtime_checkable
+class SuppliesSetup(Protocol):
+    """A problem whose maker knows more of it than the moment condition."""
+
+    def setup(self, seed: int, device: torch.device) -> Setup: ...
+
+
+def _setup_for(problem: Problem, seed: int, device: torch.device) -> Setup:
+    if isinstance(problem, SuppliesSetup):
+        return problem.setup(seed, device)
+    return fixed_point(problem, device) if problem.exogenous else HeldOut(problem, device)
 
 
 def _fault(value: Any, setting: Field[Any]) -> str | None:

@@ -7,9 +7,11 @@ a point and a coefficient on each output. Plain IV is one term with coefficient 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+
+from ivope.numerics.hashing import fingerprints
 
 T = TypeVar("T")
 
@@ -25,19 +27,15 @@ class Remembers:
 
 
 @dataclass(frozen=True, eq=False)
-class Points(Remembers):
-    """Points `[n, d]`. Problems that hold the same `Points` share their whitening and features.
-
-    Attributes:
-        pixels: marks the columns that belong to images, and so have one unit.
-        white: whether they are float32 and ready for a solver as they are.
-        shape: of the input to a caller's own network, which the first columns hold.
-    """
+class Points:
+    """Points `[n, d]`. `pixels` marks the columns that belong to images, and so have one unit."""
 
     values: np.ndarray
     pixels: np.ndarray | None = None
-    white: bool = False
-    shape: tuple[int, ...] | None = None
+
+    @cached_property
+    def fingerprints(self) -> np.ndarray:
+        return fingerprints(self.values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +50,7 @@ Stencil = tuple[Term, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Problem(Remembers):
+class Problem:
     """An IV regression of `y` on `stencil`.
 
     Attributes:
@@ -60,12 +58,6 @@ class Problem(Remembers):
         y: the outcome `[n]`.
         weight: row weights `[n]`, with mean 1.
         target: a term whose mean is the quantity wanted. Fits report how each row bears on it.
-        bounds: what is known of the range of h.
-        preference: how much each row's class matters to the target, over how often it occurs `[n]`.
-        treatment: X as the caller knows it, for display.
-        redraw: from row numbers, a seed for the density and a torch generator to those rows, evenly weighted, with
-            treatment and outcome drawn from their density given z.
-        controlled: in a plain problem, how many of the first columns are treatments that control functions can serve.
     """
 
     stencil: Stencil
@@ -73,25 +65,20 @@ class Problem(Remembers):
     y: np.ndarray
     weight: np.ndarray
     target: Term
-    bounds: tuple[float, float] = (-np.inf, np.inf)
-    preference: np.ndarray | None = None
-    treatment: Callable[[], np.ndarray] | None = None
-    redraw: Callable[[np.ndarray, int, Any], "Problem"] | None = None
-    controlled: int = 0
 
     @property
-    def anchored(self) -> bool:
-        """Whether the stencil's first term is the instrument itself, as in a Bellman equation."""
-        return self.stencil[0] is self.instrument
+    def exogenous(self) -> int:
+        """How many of the stencil's first terms are the instrument itself: 1 in a Bellman equation, else 0."""
+        return int(self.stencil[0] is self.instrument)
 
     @property
     def outputs(self) -> int:
         return self.stencil[0].coefficients.shape[1]
 
-    @property
+    @cached_property
     def classes(self) -> np.ndarray:
         """The instrument's class for each row `[n]`."""
-        return self.instrument.points.derived("classes", lambda: self.instrument.coefficients.argmax(1))
+        return self.instrument.coefficients.argmax(1)
 
     @cached_property
     def mass(self) -> np.ndarray:
@@ -123,8 +110,6 @@ class Problem(Remembers):
     @property
     def x(self) -> np.ndarray:
         """The treatment, one row each."""
-        if self.treatment:
-            return self.treatment()
         return np.column_stack([term.points.values for term in self.stencil])
 
     def __repr__(self) -> str:

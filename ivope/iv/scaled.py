@@ -23,20 +23,9 @@ class Part(NamedTuple):
     coefficients: Tensor
 
 
-def whitener_of(points: Points) -> Whitener:
-    if points.white:
-        width = points.values.shape[1]
-        return points.derived("whitener", lambda: Whitener(np.zeros(width, np.float32), np.ones(width, np.float32)))
-    return points.derived("whitener", lambda: Whitener.of(points.values, points.pixels))
-
-
-def whitened(points: Points, whitener: Whitener, device: torch.device) -> Tensor:
-    return points.derived((whitener, device), lambda: torch.from_numpy(whitener(points.values)).to(device))
-
-
 @dataclass(frozen=True, eq=False)
 class Scaled:
-    """The problem for (h - level) / scale. `weight` is the problem's own, times `emphasis`."""
+    """The problem for (h - level) / scale. `weight` is the problem's own, times `importance`."""
 
     problem: Problem
     stencil: tuple[Part, ...]
@@ -47,22 +36,25 @@ class Scaled:
     whitener: Whitener
     level: float
     scale: float
-    emphasis: Tensor | float = 1.0
+    importance: Tensor | float = 1.0
 
     @classmethod
-    def of(cls, problem: Problem, device: torch.device, units: "Scaled | None" = None) -> "Scaled":
-        """Standardises `problem`, or expresses it in the units of another."""
+    def of(cls, problem: Problem, device: torch.device, units: "Scaled | None" = None, whiten: bool = True) -> "Scaled":
+        """Standardises `problem`, or expresses it in the `units` of another. Points may be left as they are."""
+
+        def whitener_of(points: Points) -> Whitener:
+            ones = np.ones(points.values.shape[1], np.float32)
+            return Whitener.of(points.values, points.pixels) if whiten else Whitener(0 * ones, ones)
+
+        def part(term: Term, whitener: Whitener) -> Part:
+            return Part(floats(whitener(term.points.values), device), floats(term.coefficients, device))
+
         whitener = units.whitener if units else whitener_of(problem.stencil[0].points)
         level, scale = (units or problem).level, (units or problem).scale
-
-        def part(term: Term, whitener: Whitener = whitener) -> Part:
-            return Part(whitened(term.points, whitener, device), floats(term.coefficients, device))
-
-        stencil = tuple(part(term) for term in problem.stencil)
-        own = problem.instrument
-        instrument = stencil[0] if problem.anchored else part(own, whitener_of(own.points))
+        stencil, z = tuple(part(term, whitener) for term in problem.stencil), problem.instrument
+        instrument = stencil[0] if problem.exogenous else part(z, whitener_of(z.points))
         y, weight = floats((problem.y - level * problem.mass) / scale, device), floats(problem.weight, device)
-        return cls(problem, stencil, instrument, part(problem.target), y, weight, whitener, level, scale)
+        return cls(problem, stencil, instrument, part(problem.target, whitener), y, weight, whitener, level, scale)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -71,13 +63,8 @@ class Scaled:
     def device(self) -> torch.device:
         return self.y.device
 
-    @property
-    def bounds(self) -> tuple[float, float]:
-        low, high = self.problem.bounds
-        return (low - self.level) / self.scale, (high - self.level) / self.scale
-
-    def emphasised(self, emphasis: Tensor) -> "Scaled":
-        return replace(self, weight=self.weight * emphasis, emphasis=self.emphasis * emphasis)
+    def reweighted(self, importance: Tensor) -> "Scaled":
+        return replace(self, weight=self.weight * importance, importance=self.importance * importance)
 
     def sample(self, part: Part, count: int, generator: torch.Generator) -> Tensor:
         """Points of one of its parts, drawn by weight."""
@@ -138,7 +125,7 @@ def gathered(problems: Sequence[Scaled], rows: Sequence[Tensor], size: int) -> I
         return list(map(Part, gather([p.points for p in parts]), gather([p.coefficients for p in parts])))
 
     terms = [gather_parts(parts) for parts in zip(*(p.stencil for p in problems), strict=True)]
-    instruments = terms[0] if problems[0].problem.anchored else gather_parts([p.instrument for p in problems])
+    instruments = terms[0] if problems[0].problem.exogenous else gather_parts([p.instrument for p in problems])
     return map(Batch, zip(*terms, strict=True), instruments, gather([p.y for p in problems]))
 
 

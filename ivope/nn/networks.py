@@ -13,6 +13,15 @@ from torch.nn import functional
 from ivope.errors import InputError
 
 
+def own_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """A copy of a caller's module that can be trained, and that draws no random numbers."""
+    module = copy.deepcopy(module).to(device).float().eval()
+    for part in module.modules():
+        if isinstance(part, torch.nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
+            part.train().dropout = 0.0
+    return module
+
+
 def applied(module: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """A caller's own module on a batch, as `[n, outputs]`."""
     try:
@@ -34,7 +43,7 @@ class Encoder:
 
     @classmethod
     def of(cls, module: torch.nn.Module, shape: tuple[int, ...], device: torch.device) -> "Encoder":
-        module = copy.deepcopy(module).to(device).float().eval()
+        module = own_copy(module, device)
         return cls(module, shape, [name for name, value in module.named_parameters() if value.requires_grad])
 
     def layers(self) -> list[Tensor]:
@@ -69,6 +78,11 @@ class Networks:
             layers.append(layer.expand(members, -1, -1).clone())
         layers[-1].zero_()
         return cls([layer.requires_grad_() for layer in layers])
+
+    @property
+    def size(self) -> int:
+        """Of the largest layer, over all members."""
+        return max(layer.numel() for layer in self.layers)
 
     def hidden(self, points: Tensor) -> Tensor:
         """The last hidden layer, `[members, n, d]` to `[members, n, width]`."""
@@ -112,6 +126,31 @@ class Hidden:
 
     def __call__(self, points: Tensor) -> Tensor:
         return self.single.hidden(points[None])[0]
+
+
+@dataclass(frozen=True, eq=False)
+class OuterProduct:
+    """Features psi(x) (x) xi(o) `[n, (k + 1)(j + 1)]`, each factor with a constant.
+
+    o is the last `covariates` columns of the points, and x the rest, or all of them if not `apart`.
+    """
+
+    psi: Callable[[Tensor], Tensor]
+    xi: Callable[[Tensor], Tensor]
+    covariates: int
+    apart: bool = True
+
+    def __call__(self, points: Tensor) -> Tensor:
+        x = points[..., : -self.covariates] if self.apart else points
+        return outer(with_constant(self.psi(x)), with_constant(self.xi(points[..., -self.covariates :])))
+
+
+def with_constant(features: Tensor) -> Tensor:
+    return functional.pad(features, (1, 0), value=1.0)
+
+
+def outer(left: Tensor, right: Tensor) -> Tensor:
+    return (left[..., None] * right[..., None, :]).flatten(-2)
 
 
 def affine(layer: Tensor, points: Tensor) -> Tensor:

@@ -33,10 +33,12 @@ class Soap:
         self.bases: list[dict[int, Tensor]] = [{} for _ in layers]
 
     def descend(self, loss: Tensor) -> None:
-        gradients = torch.autograd.grad(loss, self.layers)
-        with torch.no_grad():
-            for index, gradient in enumerate(gradients):
-                self._update(index, gradient)
+        self.step(torch.autograd.grad(loss, self.layers))
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        for index, gradient in enumerate(gradients):
+            self._update(index, gradient)
         self.taken += 1
 
     def _update(self, index: int, gradient: Tensor, decay: float = 0.99) -> None:

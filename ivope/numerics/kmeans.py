@@ -25,8 +25,10 @@ def k_means(sample: Tensor, count: int, rounds: int = 6) -> Tensor:
     centres = sample[:count].unique(dim=0)
     for _ in range(rounds):
         nearest = squared_distances(sample, centres).argmin(1)
-        # Unlike index_add_, this sums in a fixed order on a GPU.
-        sums = torch.zeros_like(centres, dtype=torch.float64).index_put_((nearest,), sample.double(), accumulate=True)
+        if sample.is_cpu:
+            sums = torch.zeros_like(centres, dtype=torch.float64).index_add_(0, nearest, sample.double())
+        else:  # a product sums in a fixed order, and in parallel
+            sums = (torch.arange(len(centres), device=sample.device)[:, None] == nearest).double() @ sample.double()
         sizes = torch.bincount(nearest, minlength=len(centres))
         centres = (sums / sizes[:, None])[sizes > 0].to(sample.dtype)
     return centres

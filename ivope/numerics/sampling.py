@@ -18,7 +18,7 @@ def spread_rows(n: int, most: int) -> np.ndarray:
 
 def row_sampler(weight: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
     """Draws row numbers in proportion to `weight`, in random order. Draws are evenly spaced, which lowers variance."""
-    total = weight.double().cumsum(0)
+    total = weight.cpu().double().cumsum(0).to(weight.device)  # a GPU's running sums are not deterministic
 
     def draw(count: int) -> Tensor:
         jitter = torch.rand(count, generator=generator, device=weight.device, dtype=torch.float64)

@@ -4,13 +4,13 @@ Under a horizon the steps left join the state, and each row stands at several of
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 
-from ivope.iv import Points, Problem, Term
+from ivope.iv import Points, Problem, Setup, Term, fixed_point
 from ivope.ope.data.log import Log
 from ivope.ope.model_free.columns import Columns
 from ivope.ope.shared import Shared
@@ -85,18 +85,39 @@ class Steps:
         return shared.once(cls, make)
 
 
-def bellman_problem(study: Study) -> Problem:
+@dataclass(frozen=True, eq=False, repr=False)
+class BellmanProblem(Problem):
     """E[r - Q(s, a) + gamma (1 - terminated) Q(s', a') | s, a] = 0, with the policy's value as the target."""
+
+    study: Study
+
+    @property
+    def x(self) -> np.ndarray:
+        """(s', a', s, a), one row each."""
+        study, log, rows = self.study, self.study.log, Steps.of(self.study.whole).rows
+        before, after = (term.points.values for term in self.stencil[:2])
+        if log.n_actions is None:
+            return np.column_stack([after, before])
+        chances = log.ask(study.policy, log.next_obs[rows], np.random.default_rng(study.seed))
+        return np.column_stack([after, chances, before, log.action[rows]])
+
+    def setup(self, seed: int, device: torch.device) -> Setup:
+        """What an estimator is told besides the moment condition."""
+        study, log, preference = self.study, self.study.log, None
+        if log.n_actions:
+            choice = log.ask(study.policy, log.obs, np.random.default_rng(seed))
+            preference = _preference(log, choice)[Steps.of(study.whole).rows]
+        redraw = partial(_redrawn, study, self.target)
+        return fixed_point(self, device, bounds=log.bounds, preference=preference, redraw=redraw)
+
+
+def bellman_problem(study: Study) -> BellmanProblem:
     log, steps, rng = study.log, Steps.of(study.whole), np.random.default_rng(study.seed)
     rows = steps.rows
     following = _next_terms(study, log.next_obs[rows], steps.left, ~log.terminated[rows], rng, steps.next_points)
-    target = start_term(study)
-    preference = None if log.n_actions is None else _preference(log, log.ask(study.policy, log.obs, rng))[rows]
-    treatment, redraw = partial(_treatment, steps, following, study), partial(_redrawn, study, target)
-    stencil = steps.logged, *following
-    return Problem(
-        stencil, steps.logged, log.reward[rows], log.weight[rows], target, log.bounds, preference, treatment, redraw
-    )
+    stencil, y, weight = (steps.logged, *following), log.reward[rows], log.weight[rows]
+    # The study may keep this problem, so the problem keeps a copy that does not lead back to it.
+    return BellmanProblem(stencil, steps.logged, y, weight, start_term(study), replace(study, kept={}))
 
 
 def start_term(study: Study) -> Term:
@@ -108,15 +129,7 @@ def start_term(study: Study) -> Term:
     return arguments.taken(repeated, 0, log.ask(study.policy, repeated, rng))
 
 
-def _treatment(steps: Steps, following: list[Term], study: Study) -> np.ndarray:
-    log, after, before = study.log, following[0].points.values, steps.logged.points.values
-    if log.n_actions is None:
-        return np.column_stack([after, before])
-    chances = log.ask(study.policy, log.next_obs[steps.rows], np.random.default_rng(study.seed))
-    return np.column_stack([after, chances, before, log.action[steps.rows]])
-
-
-def _redrawn(study: Study, target: Term, rows: np.ndarray, seed: int, generator: torch.Generator) -> Problem:
+def _redrawn(study: Study, target: Term, rows: np.ndarray, generator: torch.Generator) -> Problem:
     """The problem on these of its rows, with each step taken in the learned model."""
     log, steps, dynamics = study.log, Steps.of(study.whole), study.whole.dynamics()
     rows = np.resize(rows, -(-len(rows) // dynamics.members) * dynamics.members)
@@ -125,7 +138,7 @@ def _redrawn(study: Study, target: Term, rows: np.ndarray, seed: int, generator:
     rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
     taken = steps.arguments.taken(log.obs[rows], left, log.action[rows])
     stencil = taken, *_next_terms(study, step.next_obs, left, step.survival, rng)
-    return Problem(stencil, taken, step.reward[:, study.question.signal], np.ones(len(rows)), target, log.bounds)
+    return Problem(stencil, taken, step.reward[:, study.question.signal], np.ones(len(rows)), target)
 
 
 def _next_terms(

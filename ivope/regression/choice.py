@@ -13,14 +13,14 @@ from ivope.iv import (
     KIV,
     MARGIN,
     MOST_HELD_OUT,
+    ControlFunction,
     Estimator,
-    FirstStage,
+    HeldOut,
     Scaled,
     Settings,
     Shards,
     TwoSLS,
     nystrom,
-    prepared,
     violation,
 )
 from ivope.numerics.chunks import floats, in_chunks
@@ -58,30 +58,31 @@ def _is_wide(inputs: Inputs) -> bool:
 
 def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Answer]:
     inputs = checked(inputs)
-    whole, candidates = Prepared.of(inputs), list[Estimator]([DFIV(), KIV()])
-    scaled = prepared(whole.problem, device)
+    whole = Prepared.of(inputs)
+    setup = whole.setup(seed, device)
+    scaled, candidates = setup.scaled, list[Estimator]([ControlFunction() if setup.treatments else DFIV(), KIV()])
     if len(inputs.layout.shift) + inputs.layout.z.width <= MOST_COLUMNS and not _is_wide(inputs):
         line = _line(inputs, seed)
         if whole.first_stage.flags:
             return TwoSLS(), _because(line, "The instruments are too weak to show a curve, so a line was fitted.")
         # A line that z itself cannot identify may yet be identified by functions of z.
-        if not line.flags and _is_straight(scaled, chance := _line_holds(scaled)):
+        if not line.flags and _is_straight(setup, chance := _line_holds(setup)):
             return TwoSLS(), _because(line, f"The moments do not rule out a line (p = {chance:.2g}).")
 
     order = np.random.default_rng(seed).permutation(len(inputs.y))
     held, rest = np.split(order, [min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(order)))])
     training, test = inputs.where(np.sort(rest)), inputs.where(held)
     part, rows = Prepared.of(training), torch.from_numpy(held).to(device)
-    tests, weight = FirstStage.of(scaled).tests(rows), scaled.weight[rows] / scaled.weight[rows].mean()
-    scores = {}
+    tests, weight = setup.first_stage.test_functions(rows), scaled.weight[rows] / scaled.weight[rows].mean()
+    scores, shared = {}, part.setup(seed, device)
     for method in candidates:
-        answer = part.solve(method, seed, device)
+        answer = part.solve(method, seed, device, shared)
         residual = (test.y - answer.function(test.beside_covariates(test.x))) / whole.problem.scale
         scores[method] = violation(tests, weight, floats(np.nan_to_num(residual, nan=1e9), device))
     least, noise = min(scores.values())
     method = next(own for own in candidates if scores[own][0] <= least + MARGIN * noise)
     shown = ", ".join(f"{m.name} {score / (noise or 1) / (tests.shape[1] + 1):.3g}" for m, (score, _) in scores.items())
-    answer = whole.solve(method, seed, device)
+    answer = whole.solve(method, seed, device, setup)
     return method, _because(answer, f"Moment violations on held-out rows, where noise alone gives 1: {shown}.")
 
 
@@ -90,10 +91,10 @@ def _line(inputs: Inputs, seed: int) -> Answer:
     return linear.solve(TwoSLS(), Totals.of(inputs.layout, shards), shards, seed, torch.device("cpu"))[1]
 
 
-def _is_straight(scaled: Scaled, chance: float) -> bool:
-    if not (LEVEL < chance < DOUBT_LEVEL and scaled.problem.controlled):
+def _is_straight(setup: HeldOut, chance: float) -> bool:
+    if not (LEVEL < chance < DOUBT_LEVEL and setup.treatments):
         return chance > LEVEL
-    first = FirstStage.of(scaled)
+    scaled, first = setup.scaled, setup.first_stage
     rows = first.order[:TEST_ROWS]
     points = scaled.stencil[0].points[rows]
     columns = _centred(scaled, rows, points, first.controls[rows], scaled.y[rows, None])
@@ -115,11 +116,14 @@ def _centred(scaled: Scaled, rows: Tensor, *blocks: Tensor) -> Tensor:
     return weight[:, None].sqrt() * (columns - weight @ columns / weight.sum())
 
 
-def _line_holds(scaled: Scaled) -> float:
+def _line_holds(setup: HeldOut) -> float:
     """The p-value of Hansen's J test of a linear model, with smooth functions of z as its instruments."""
-    first = FirstStage.of(scaled)
+    scaled, first = setup.scaled, setup.first_stage
     rows = first.order[:TEST_ROWS]
-    tests, columns = first.tests(rows), _centred(scaled, rows, scaled.stencil[0].points[rows], scaled.y[rows, None])
+    tests, columns = (
+        first.test_functions(rows),
+        _centred(scaled, rows, scaled.stencil[0].points[rows], scaled.y[rows, None]),
+    )
     # The smoothest few tests have the most power against a gentle bend, and all of them against the rest.
     sizes = {min(columns.shape[1] - 1 + spare, tests.shape[1]) for spare in (3, 10, tests.shape[1])}
     return min(1.0, len(sizes) * min(_hansen(tests[:, -size:], columns) for size in sizes)) if tests.shape[1] else 1.0

@@ -12,7 +12,21 @@ import numpy as np
 import torch
 
 from ivope.errors import InputError, unknown
-from ivope.iv import AGMM, DFIV, KIV, LBFGS, DeepGMM, DeepIV, LeastSquares, Pairwise, Rowwise, Settings, Shards, TwoSLS
+from ivope.iv import (
+    AGMM,
+    DFIV,
+    KIV,
+    LBFGS,
+    ControlFunction,
+    DeepGMM,
+    DeepIV,
+    LeastSquares,
+    Pairwise,
+    Rowwise,
+    Settings,
+    Shards,
+    TwoSLS,
+)
 from ivope.numerics.devices import OUT_OF_MEMORY, checked_seed, device_named
 from ivope.numerics.isolation import MOST_THREADS, isolated
 from ivope.numerics.sampling import spread_rows
@@ -29,7 +43,20 @@ from ivope.regression.result import Regression
 
 METHODS: dict[str, Any] = {
     kind.name: kind
-    for kind in (TwoSLS, Pairwise, Rowwise, LBFGS, DeepPairwise, DFIV, KIV, DeepGMM, AGMM, DeepIV, LeastSquares)
+    for kind in (
+        TwoSLS,
+        Pairwise,
+        Rowwise,
+        LBFGS,
+        DeepPairwise,
+        DFIV,
+        KIV,
+        DeepGMM,
+        AGMM,
+        DeepIV,
+        ControlFunction,
+        LeastSquares,
+    )
 }
 PLOT_ROWS = 3000
 # On less data a second thread only waits.

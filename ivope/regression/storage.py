@@ -16,7 +16,7 @@ import torch
 from ivope.errors import InputError
 from ivope.files import PathLike, atomic_path
 from ivope.iv import Features, Kernel, Restored, Sum
-from ivope.nn.networks import Encoder, Hidden, Network, Networks
+from ivope.nn.networks import Encoder, Hidden, Network, Networks, OuterProduct
 from ivope.numerics.whitening import Whitener
 from ivope.regression.answer import Answer, Linear
 from ivope.regression.data.categories import Column
@@ -38,6 +38,7 @@ KINDS: dict[str, Any] = {
     "networks": Networks,
     "on_dense": OnDense,
     "on_rows": OnRows,
+    "outer_product": OuterProduct,
     "restored": Restored,
     "sparse_network": SparseNetwork,
     "sum": Sum,

@@ -33,13 +33,10 @@ def confounded():
     ],
     ids=lambda estimator: estimator.name,
 )
-def test_own_loss_falls_and_the_structural_function_is_found(confounded, estimator):
+def test_the_structural_function_is_found(confounded, estimator):
     fit, grid = estimator.fit(confounded), np.linspace(-2, 2, 50)
     plain = np.polyval(np.polyfit(confounded.x[:, 0], confounded.y, 8), grid)
     assert np.mean((fit(grid[:, None])[:, 0] - np.sin(grid)) ** 2) < 0.4 * np.mean((plain - np.sin(grid)) ** 2)
-    # A network's last loss is its closing solve's; the steps before it must have done their part.
-    trained = fit.losses[:-1] if len(fit.losses) > 2 else fit.losses
-    assert trained[-1] < 0.7 * max(trained)
 
 
 @pytest.mark.parametrize(

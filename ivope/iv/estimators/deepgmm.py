@@ -11,71 +11,77 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ivope.iv.features.last_layer import LastLayer
+from ivope.iv.estimators.network import ObjectiveEstimator, closing_solve, ridge_regression
+from ivope.iv.features.learned import gated, with_gates
 from ivope.iv.fit import Fit
-from ivope.iv.scaled import Scaled, batches
+from ivope.iv.scaled import batches
+from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.temporal import loss_curves
-from ivope.iv.solvers.training import NetworkEstimator
-from ivope.iv.solvers.two_stage import solve
-from ivope.nn.optimizers import OptimisticAdam
+from ivope.nn.optimizers import OptimisticAdam, Soap
+from ivope.numerics.threads import threads_for
+
+RATE = 0.01
+CRITIC_RIDGE = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepGMM(NetworkEstimator):
-    """The game is played by optimistic Adam, and then solved exactly over both networks' last layers.
+class DeepGMM(ObjectiveEstimator):
+    """In each step the critic's last layer is its best response. The game ends with both last layers solved exactly.
 
     Attributes:
         game_batch, game_rate: for h's steps in the game.
-        critic_rate: for g.
+        critic_rate: for g's hidden layers.
         ridge1, ridge2: the penalties on g's and h's last layers in the closing solve, on standardised features.
-        novelty: the size of g's further features there, beside h's own.
+        novelty: the size of g's features there, beside features of h that are their own instruments.
         instrument_network: as `treatment_network`, for z.
     """
 
     name: ClassVar[str] = "deepgmm"
+    usual_steps: ClassVar[int] = 500
 
-    warm_share: float = 0.92
-    game_batch: int = 1024
-    game_rate: float = 2e-5
+    game_batch: int = 512
+    game_rate: float | None = None
     critic_rate: float = 2e-3
     ridge1: float | None = None
     ridge2: float | None = None
     novelty: float = 0.01
     instrument_network: torch.nn.Module | None = None
 
-    def _penalty(self, residual: Tensor) -> Tensor:
+    def _variance(self, residual: Tensor) -> Tensor:
         """v for each row, with mean 1. The floor keeps it from vanishing where transitions are deterministic."""
         squares = residual.square()
         return 0.5 * squares / squares.mean(-1, keepdim=True).clamp(min=1e-30) + 0.5
 
-    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        start, losses = self.started(problems, generator), []
-        function, critic = start.networks, start.second(self.width, generator, self.instrument_network)
-        critic.layers[-1].data.zero_()
-        minimiser = OptimisticAdam(
-            function.layers, self.game_rate if start.warm else self.critic_rate / 5, start.rounds
+    def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
+        setup, (h, steps), losses = setups[0], self.started(setups, generator), []
+        layers, critic = (
+            [*h.layers, h.u],
+            with_gates(self.networks(setups, generator, of_z=True), generator),
         )
-        maximiser = OptimisticAdam(critic.layers, -self.critic_rate, start.rounds)
-        stream = batches(start.problems, self.game_batch, generator)
-        for _ in start.steps("game steps"):
-            batch = next(stream)
-            residual, instrument = batch.residual(function), batch.instrument
-            test = (critic(instrument.points) * instrument.coefficients).sum(2)
-            # g works in units of the residuals' spread, so that one rate suits every problem.
-            spread = residual.detach().square().mean(1, keepdim=True).sqrt().clamp(min=1e-8)
-            payoff = (test * residual / spread - test.square() * self._penalty(residual.detach()) / 4).mean(1)
-            gradients = torch.autograd.grad(payoff.sum(), function.layers + critic.layers)
-            minimiser.step(gradients[: len(function.layers)])
-            maximiser.step(gradients[len(function.layers) :])
-            losses.append(payoff.detach() * spread[:, 0].square())
+        minimiser = Soap(layers, self.own_rate(self.game_rate, RATE), steps)
+        maximiser = OptimisticAdam(critic.layers, -self.critic_rate, steps)
+        stream = batches([own.training for own in setups], self.game_batch, generator)
+        with threads_for(self.game_batch * h.psi.size):
+            for _ in setup.steps("game steps", steps, h.first, layers + critic.layers):
+                batch = next(stream)
+                residual, features = batch.residual(h), gated(critic, batch.instrument)
+                variance = self._variance(residual.detach())
+                test = 2 * (features @ ridge_regression(features, CRITIC_RIDGE, variance)(residual[..., None]))[..., 0]
+                payoff = (test * residual - test.square() * variance / 4).mean(1)
+                # In units of the residuals' spread, so that the gradients keep their size as those shrink.
+                spread = residual.detach().square().mean(1).clamp(min=1e-16).sqrt()
+                gradients = torch.autograd.grad((payoff / spread).sum(), layers + critic.layers)
+                minimiser.step(gradients[: len(layers)])
+                maximiser.step(gradients[len(layers) :])
+                losses.append(payoff.detach())
 
         fits = []
-        for index, (scaled, curve) in enumerate(zip(problems, loss_curves(losses, len(problems)), strict=True)):
-            last = LastLayer.of(scaled, function.member(index))
-            tests = last.instruments(critic.member(index), self.novelty)
-            sums = last.moments(tests, self._penalty(last.residual))
-            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, last.residual, self.ridge1, self.ridge2))
-            fits.append(last.fit(solution, tests, [*curve, solution.losses[-1]]))
+        for index, (own, curve) in enumerate(zip(setups, loss_curves(losses, len(setups)), strict=True)):
+            function = h.member(index)
+            last = own.last_layer(function, function.raw)
+            instruments = own.instruments(last, critic.member(index).hidden, self.novelty)
+            ridges = self.ridge1, self.ridge2
+            fits.append(closing_solve(own, last, instruments, ridges, curve, self._variance(last.residual)))
         return fits
 
 
@@ -85,5 +91,5 @@ class AGMM(DeepGMM):
 
     name: ClassVar[str] = "agmm"
 
-    def _penalty(self, residual: Tensor) -> Tensor:
+    def _variance(self, residual: Tensor) -> Tensor:
         return torch.ones_like(residual)

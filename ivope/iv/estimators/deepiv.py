@@ -10,21 +10,24 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ivope.errors import InputError
+from ivope.iv.estimators.network import ObjectiveEstimator
 from ivope.iv.features.last_layer import LastLayer
 from ivope.iv.fit import Fit
 from ivope.iv.scaled import Scaled, gathered
+from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.temporal import loss_curves
-from ivope.iv.solvers.training import MARGIN, NetworkEstimator, Start
 from ivope.iv.solvers.two_stage import LEVEL_WEIGHT, Solution
 from ivope.nn.optimizers import Soap
 from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import row_sampler
+from ivope.numerics.threads import threads_for
+
+RATE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepIV(NetworkEstimator):
-    """A warm start, steps on the product loss, then its exact minimum over the last layer.
+class DeepIV(ObjectiveEstimator):
+    """Steps on the product loss, then its exact minimum over the last layer.
 
     Attributes:
         draws: rows drawn from the data, each with two treatments drawn from the density.
@@ -33,41 +36,43 @@ class DeepIV(NetworkEstimator):
     """
 
     name: ClassVar[str] = "deepiv"
+    usual_steps: ClassVar[int] = 1000
 
-    warm_share: float = 0.98
     draws: int = 131_072
-    product_batch: int = 2048
-    product_rate: float = 1e-4
+    product_batch: int = 1024
+    product_rate: float | None = None
     ridge: float | None = None
 
-    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        pairs = [self._drawn(scaled, generator, seed) for scaled in problems]
-        first, second = zip(*pairs, strict=True)
-        start = self.started(first if problems[0].problem.anchored else problems, generator)
-        networks, losses = start.networks, []
-        optimizer = Soap(networks.layers, self.product_rate if start.warm else self.rate / 3, start.rounds)
-        for _ in start.steps("steps against draws"):
-            rows = [torch.randint(len(first[0]), (self.product_batch,), generator=generator, device=generator.device)]
-            one, other = (next(gathered(side, rows * len(side), self.product_batch)) for side in (first, second))
-            loss = (one.residual(networks) * other.residual(networks)).mean(1)
-            optimizer.descend(loss.sum())
-            losses.append(loss.detach())
-        curves = loss_curves(losses, len(problems))
-        lasts = [LastLayer.of(scaled, networks.member(index)) for index, scaled in enumerate(first)]
-        return [self._finish(start, *own) for own in zip(lasts, second, curves, strict=True)]
+    def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
+        sides = list(zip(*(self._drawn(setup, generator) for setup in setups), strict=True))
+        (h, steps), losses, size = self.started(setups, generator), [], self.product_batch
+        layers = [*h.layers, h.u]
+        optimizer = Soap(layers, self.own_rate(self.product_rate, RATE), steps)
+        with threads_for(size * h.psi.size):
+            for _ in setups[0].steps("steps against draws", steps, h.first, layers):
+                rows = [torch.randint(len(sides[0][0]), (size,), generator=generator, device=generator.device)]
+                one, other = (next(gathered(side, rows * len(side), size)) for side in sides)
+                loss = (one.residual(h) * other.residual(h)).mean(1)
+                optimizer.descend(loss.sum())
+                losses.append(loss.detach())
+        fits = []
+        for index, (setup, curve) in enumerate(zip(setups, loss_curves(losses, len(setups)), strict=True)):
+            function = h.member(index)
+            last = setup.last_layer(function, function.raw)
+            one, other = (replace(last, scaled=side[index], residual=side[index].residual(function)) for side in sides)
+            fits.append(self._closing_solve(setup, one, other, curve))
+        return fits
 
-    def _drawn(self, scaled: Scaled, generator: torch.Generator, seed: int) -> list[Scaled]:
-        redraw = scaled.problem.redraw
-        if redraw is None:
-            raise InputError("deepiv needs a problem that can draw new treatments, such as one from ivope.to_iv")
-        count = min(self.draws, 16 * len(scaled), 2**25 // scaled.problem.stencil[0].points.values.shape[1])
-        rows = row_sampler(scaled.weight, generator)(count).cpu().numpy()
-        return [Scaled.of(redraw(rows, seed, generator), scaled.device, units=scaled) for _ in range(2)]
+    def _drawn(self, setup: Setup, generator: torch.Generator) -> list[Scaled]:
+        """The same rows twice, with independent treatments."""
+        count = min(self.draws, 16 * max(len(setup.problem.y), 1000), 2**25 // setup.scaled.stencil[0].points.shape[1])
+        rows = row_sampler(setup.scaled.weight, generator)(count)
+        return [setup.redrawn(rows, generator) for _ in range(2)]
 
     @torch.no_grad()
-    def _finish(self, start: Start, last: LastLayer, second: Scaled, losses: list[float]) -> Fit:
+    def _closing_solve(self, setup: Setup, last: LastLayer, twin: LastLayer, losses: list[float]) -> Fit:
         """Minimises the same loss exactly over the last layer, with the mean residual weighted as in two stages."""
-        sides = last, replace(last, scaled=second, residual=second.residual(last.network))
+        sides, second = (last, twin), twin.scaled
         sums = mean = second.y.new_zeros((), dtype=torch.float64)
         for part in chunks(len(second), 256):
             one, other = (_augmented(side, part) for side in sides)
@@ -84,13 +89,8 @@ class DeepIV(NetworkEstimator):
             factor = torch.linalg.cholesky(form[1:, 1:] + ridge / outputs * penalty)
             return Solution(torch.cholesky_solve(form[1:, :1], factor).view(outputs, width).T.float(), (), None)
 
-        if self.ridge or not start.plain:
-            return last.fit(solution(self.ridge or 0.01), last.features, losses)
-        judge, solutions = start.judge(), [solution(10.0**power) for power in range(3, -6, -1)]
-        scores = [judge(last.changed(own)) for own in solutions]
-        least, noise = min(scores)
-        chosen = next(own for own, score in zip(solutions, scores, strict=True) if score[0] <= least + MARGIN * noise)
-        return last.fit(chosen, last.features, losses)
+        ridge = self.ridge or setup.best_ridge(lambda ridge: last.changed(solution(ridge)))
+        return last.fit(solution(ridge), last.features, losses)
 
 
 def _augmented(side: LastLayer, part: slice) -> Tensor:

@@ -1,6 +1,10 @@
 """Deep feature IV (Xu et al. 2021): two-stage ridge regression on learned features.
 
-Both stages' weights have closed forms, and each network's gradient is taken through them.
+    stage 1:  V = argmin E |psi - V phi(z)|^2 + ridge |V|^2
+    stage 2:  u = argmin E (y - u' (V phi(z) (x) xi(o)))^2 + ridge |u|^2
+
+psi is the stencil of the treatment's features, and xi the features of the covariates o, or 1 if there are none. Both
+weights have closed forms. Each is at its own stage's minimum, so only V needs differentiating, and only in stage 2.
 """
 
 from collections.abc import Sequence
@@ -9,101 +13,103 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ivope.iv.features.last_layer import LastLayer
+from ivope.iv.estimators.network import ObjectiveEstimator, closing_solve, ridge_regression
+from ivope.iv.features.dense import Features
+from ivope.iv.features.learned import Structural, gated, with_gates
 from ivope.iv.fit import Fit
-from ivope.iv.scaled import Batch, Scaled, batches
+from ivope.iv.scaled import Scaled, batches
+from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.temporal import loss_curves
-from ivope.iv.solvers.training import NetworkEstimator
-from ivope.iv.solvers.two_stage import solve
-from ivope.nn.networks import Networks
+from ivope.nn.networks import Networks, OuterProduct, outer, with_constant
 from ivope.nn.optimizers import Soap
+from ivope.numerics.chunks import Function, in_chunks
+from ivope.numerics.sampling import generator_for, row_sampler
+from ivope.numerics.threads import threads_for
 
-# A training step works on this many directions among the outputs. The closing solve works on all.
-OUTPUT_RANK = 3
+INSTRUMENT_FEATURES = 32
+RATE = 0.01
+# In a step. Stage 2's is in units of its mean squared error, as a Gaussian prior on u would have it.
+STAGE1_RIDGE = 1e-4
+STAGE2_RIDGE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class DFIV(NetworkEstimator):
-    """A warm start, two-stage steps on both networks, then both stages solved on all rows.
+class DFIV(ObjectiveEstimator):
+    """Two-stage steps on the networks, then both stages solved on all rows.
 
     Attributes:
         stage_batch, stage_rate: for two-stage steps.
-        stage1_updates: updates of the instrument network for each two-stage update of the treatment network.
+        stage1_updates: updates of the instrument network for each update of the treatment network.
         ridge1, ridge2: each stage's penalty in the closing solve, on standardised features.
-        novelty: the size of the instrument network's further features there, beside the treatment network's own.
+        novelty: the size of the instrument network's features there, beside features that are their own instruments.
         instrument_network: as `treatment_network`, for z.
     """
 
     name: ClassVar[str] = "dfiv"
+    usual_steps: ClassVar[int] = 400
 
-    stage_batch: int = 2048
-    stage_rate: float = 3e-4
+    stage_batch: int = 1024
+    stage_rate: float | None = None
     stage1_updates: int = 2
     ridge1: float | None = None
     ridge2: float | None = None
     novelty: float = 0.01
     instrument_network: torch.nn.Module | None = None
 
-    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        start = self.started(problems, generator)
-        treatment, instrument = start.networks, start.second(self.width, generator, self.instrument_network)
-        stage1 = Soap(instrument.layers[:-1], self.rate / 3, start.rounds * self.stage1_updates)
-        stage2, losses = Soap(treatment.layers, self.stage_rate if start.warm else self.rate / 3, start.rounds), []
-        stream = batches(
-            start.problems, min(self.stage_batch, len(problems[0]) // (2 if start.plain else 1)), generator
-        )
-        for _ in start.steps("two-stage steps"):
-            batch = next(stream)
-            x = _treatment_features(treatment, batch)
-            for _ in range(self.stage1_updates):
-                stage1.descend(_ridge(_instrument_features(instrument, batch), x.detach())[1].sum())
-            with torch.no_grad():
-                z = _instrument_features(instrument, batch)
-            predicted, _ = _ridge(z, x)
-            # Column 0 is the network's own residual, so the ridge pulls towards its last layer.
-            _, loss = _ridge(predicted[..., 1:], predicted[..., :1])
-            stage2.descend(loss.sum())
-            losses.append(loss.detach())
-
-        fits = []
-        for index, (scaled, curve) in enumerate(zip(problems, loss_curves(losses, len(problems)), strict=True)):
-            last = LastLayer.of(scaled, treatment.member(index))
-            instruments = last.instruments(instrument.member(index), self.novelty)
-            sums = last.moments(instruments)
-            solution = solve(sums, scaled.problem.outputs, *start.ridges(sums, last.residual, self.ridge1, self.ridge2))
-            fits.append(last.fit(solution, instruments, [*curve, solution.losses[-1]]))
+    def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
+        h, steps = self.started(setups, generator)
+        phi = with_gates(self.networks(setups, generator, of_z=True, features=INSTRUMENT_FEATURES), generator)
+        curves, fits = loss_curves(self._train(setups, h, phi, steps, generator), len(setups)), []
+        for index, setup in enumerate(setups):
+            function = h.member(index)
+            last = setup.last_layer(function, function.raw)
+            instruments = setup.instruments(last, _instruments(setup.scaled, h, phi.member(index).hidden), self.novelty)
+            fits.append(closing_solve(setup, last, instruments, (self.ridge1, self.ridge2), curves[index]))
         return fits
 
+    def _train(
+        self, setups: Sequence[Setup], h: Structural, phi: Networks, steps: int, generator: torch.Generator
+    ) -> list[Tensor]:
+        """Returns each step's stage-2 losses."""
+        setup, size, losses = setups[0], self.stage_batch, []
+        stage1 = Soap(phi.layers, RATE, steps * self.stage1_updates)
+        stage2 = Soap(h.layers, self.own_rate(self.stage_rate, RATE), steps)
+        stream, exogenous = batches([own.training for own in setups], size, generator), setup.problem.exogenous
+        prior, noise = h.u.detach().flatten(1)[..., None].clone(), None
+        with threads_for(size * h.psi.size):
+            for _ in setup.steps("two-stage steps", steps, h.first, [*h.layers, h.u, *phi.layers]):
+                stencil, instrument, y = next(stream)
+                terms, xi = list(map(h.treatment_features, stencil)), h.covariate_features(instrument.points)
+                psi = sum(term.detach() for term in terms)
+                for _ in range(self.stage1_updates):
+                    # Features of z itself are their own instruments.
+                    z = torch.cat([gated(phi, instrument), *(term.detach() for term in terms[:exogenous])], 2)
+                    regress = ridge_regression(z, STAGE1_RIDGE)
+                    predicted = z @ regress(psi)
+                    stage1.descend((psi - predicted).square().sum() / size)
+                x, y = outer(predicted.detach(), xi), y[..., None]
+                noise = y.square().mean(1) if noise is None else noise
+                u = prior + ridge_regression(x, STAGE2_RIDGE * noise + 1e-6)(y - x @ prior)
+                fitted = x @ u
+                error = (y - fitted).detach()
+                noise = error.square().mean(1)
+                # The loss's slope in the predicted features. Through V, its slope in psi is that projected on z.
+                slope = error * (xi.detach() @ u.view_as(h.u).mT)
+                slopes = [slope] * exogenous + [z.detach() @ regress(slope)] * (len(terms) - exogenous)
+                gain = (fitted * error).sum() + sum((own * term).sum() for own, term in zip(slopes, terms, strict=True))
+                stage2.descend(-gain / size)
+                h.u.data.lerp_(u.view_as(h.u), 0.2)
+                losses.append(noise[:, 0])
+        return losses
 
-def _ridge(inputs: Tensor, outputs: Tensor, penalty: float = 1e-4) -> tuple[Tensor, Tensor]:
-    """For `[members, n, ..]`: the ridge regression's predictions, and each member's loss at its optimum."""
-    gram, cross = (inputs.mT @ inputs).double(), (inputs.mT @ outputs).double()
-    # Relative to each column's size, since a Cholesky factor of float32 products needs that.
-    diagonal = penalty * gram.diagonal(dim1=1, dim2=2).detach() + 1e-7 * inputs.shape[1]
-    weights = torch.cholesky_solve(cross, torch.linalg.cholesky_ex(gram + torch.diag_embed(diagonal)).L)
-    loss = outputs.square().sum((1, 2)) - (weights * cross).sum((1, 2))
-    return inputs @ weights.float(), loss / inputs.shape[1]
 
-
-def _by_output(hidden: Tensor, coefficients: Tensor) -> Tensor:
-    """Each feature, and a constant, times each coefficient: `[members, n, rank * (width + 1)]`."""
-    outputs = coefficients.shape[2]
-    if outputs > OUTPUT_RANK:
-        places = (torch.arange(outputs, device=hidden.device)[:, None] + 0.5) * (torch.pi / outputs)
-        coefficients = coefficients @ torch.cos(places * torch.arange(OUTPUT_RANK, device=hidden.device))
-    return (coefficients[..., None] * functional.pad(hidden, (1, 0), value=1.0)[:, :, None]).flatten(2)
-
-
-def _instrument_features(instrument: Networks, batch: Batch) -> Tensor:
-    return _by_output(instrument.hidden(batch.instrument.points), batch.instrument.coefficients)
-
-
-def _treatment_features(treatment: Networks, batch: Batch) -> Tensor:
-    """The residual, then the stencil of the last hidden layer."""
-    hidden = [treatment.hidden(part.points) for part in batch.stencil]
-    terms = list(zip(hidden, batch.stencil, strict=True))
-    residual = batch.y - sum((treatment.head(h) * part.coefficients).sum(2) for h, part in terms)
-    features = torch.stack([_by_output(h, part.coefficients) for h, part in terms]).sum(0)
-    return torch.cat([residual[..., None], features], 2)
+def _instruments(scaled: Scaled, h: Structural, phi: Function) -> Function:
+    """Features of z for the closing solve. With covariates they are stage 1's predictions, times xi."""
+    if h.xi is None:
+        return phi
+    rows = row_sampler(scaled.weight, generator_for(0, scaled.device))(min(4 * len(scaled), 50_000))
+    z = with_constant(in_chunks(phi, scaled.instrument.points[rows]))
+    psi = in_chunks(h.psi.member(0).hidden, h.treatments(scaled.stencil[0].points[rows]))
+    weights = ridge_regression(z[None], 1e-6)(psi[None])[0]
+    return OuterProduct(Features(phi, weights[1:], weights[0]), h.xi.member(0).hidden, h.covariates, apart=False)

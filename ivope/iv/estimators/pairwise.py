@@ -18,7 +18,7 @@ from ivope.errors import InputError
 from ivope.iv.estimator import Estimator
 from ivope.iv.features.prototypes import Design, SparseProblem, sparse_features
 from ivope.iv.fit import Fit
-from ivope.iv.scaled import Scaled
+from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.counts import Table
 from ivope.iv.sparse.block_axes import block_loss
 from ivope.iv.sparse.blocks import Blocks
@@ -26,7 +26,6 @@ from ivope.iv.sparse.descent import Epoch, Iterative, descend
 from ivope.iv.sparse.pair_loss import PairLoss
 from ivope.iv.sparse.pair_sampler import adagrad
 from ivope.iv.sparse.sketch import Sketch, recency
-from ivope.numerics.chunks import floats
 
 # How far the target may move in the last third of the epochs, in the problem's scale.
 SETTLED = 0.05
@@ -69,9 +68,9 @@ class Pairwise(Iterative, Estimator):
 
         return descend(loss, steps)
 
-    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
+    def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
         fits = []
-        for scaled in problems:
+        for scaled in (setup.scaled for setup in setups):
             features, instruments = sparse_features(scaled, self.prototypes, generator)
             problem = SparseProblem.of(scaled, features, instruments)
             table, losses, converged = self._solve(problem, self.epochs or FEATURE_EPOCHS, generator)
@@ -79,7 +78,7 @@ class Pairwise(Iterative, Estimator):
         return fits
 
     def _fit_table(self, table: Table, generator: torch.Generator) -> Fit:
-        problem = _indicators(table, generator.device)
+        problem = _indicators(table)
         solution, losses, converged = self._solve(problem, self.epochs or TABLE_EPOCHS, generator)
         values = (solution[0] + solution[1:]).flatten().cpu().numpy() * table.problem.scale
         return table.fit(values * (table.mass > 0), losses, converged)
@@ -103,7 +102,7 @@ class Pairwise(Iterative, Estimator):
         return table, tuple(losses), bool(settled)
 
 
-def _indicators(table: Table, device: torch.device) -> SparseProblem:
+def _indicators(table: Table) -> SparseProblem:
     """A finite problem, with a row for each non-zero of its mean stencils. Rows that are alike are thus merged.
 
     Cell 0 is a constant on the cells that the instrument shows, and cell 1 + c is the indicator of the table's cell c.
@@ -117,15 +116,13 @@ def _indicators(table: Table, device: torch.device) -> SparseProblem:
     # A cell's rows share its weight: by the size of their coefficients, and a little for the row with none.
     sizes = np.abs(coefficients) + 0.01
     shares = sizes / np.bincount(own, sizes)[own]
-    ones = torch.ones(len(own), 2, device=device)
+    ones = torch.ones(len(own), 2)
 
     def blocks(cells: np.ndarray, coefficients: np.ndarray) -> Blocks:
-        index = torch.from_numpy(np.column_stack([0 * cells, 1 + cells])).int().to(device)
-        return Blocks(index, ones, ones[:, :1].contiguous(), floats(coefficients[:, None], device))
+        index = torch.from_numpy(np.column_stack([0 * cells, 1 + cells])).int()
+        return Blocks(index, ones, ones[:, :1].contiguous(), torch.from_numpy(coefficients[:, None]).float())
 
-    def doubles(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(device)
-
+    doubles = torch.from_numpy
     first = blocks(own, np.ones(len(own)))
     x = Design([first, blocks(reached, coefficients / shares)], doubles(np.ones((table.size + 1, 1, 1))))
     z = Design([first], doubles(np.r_[1, np.full(table.size, len(seen) ** 0.5)][:, None, None]))

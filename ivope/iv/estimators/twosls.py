@@ -12,6 +12,8 @@ from ivope.iv.estimator import Estimator
 from ivope.iv.features.prototypes import SparseProblem, sparse_features
 from ivope.iv.fit import Fit
 from ivope.iv.scaled import Scaled
+from ivope.iv.setups.setup import Setup
+from ivope.iv.solvers.counts import Table
 from ivope.iv.solvers.two_stage import Moments, class_chunks, solve
 from ivope.iv.sparse import blocks as kernels
 from ivope.iv.sparse.blocks import Blocks
@@ -34,8 +36,11 @@ class TwoSLS(Estimator):
     ridge1: float = 100.0
     ridge2: float = 0.1
 
-    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        return [self._fit_one(scaled, generator) for scaled in problems]
+    def _fit_table(self, table: Table, generator: torch.Generator) -> Fit:
+        return table.fit(table.solve())
+
+    def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
+        return [self._fit_one(setup.scaled, generator) for setup in setups]
 
     def _fit_one(self, scaled: Scaled, generator: torch.Generator) -> Fit:
         features, instruments = sparse_features(scaled, self.prototypes, generator)
@@ -44,19 +49,19 @@ class TwoSLS(Estimator):
         solution = solve(_moments(scaled, sparse), scaled.problem.outputs, *ridges)
         table = _table(solution.coefficients.T, features.whitening)
         assert solution.dual is not None
-        adjoint = sparse.z.times(_table(solution.dual, instruments.whitening)) * scaled.emphasis
+        adjoint = sparse.z.times(_table(solution.dual, instruments.whitening)) * scaled.importance
         residual = ((sparse.y - sparse.x.times(table)) * scaled.scale).cpu().numpy()
         function = scaled.in_caller_units(partial(features.evaluate, table))
         return Fit(function, solution.losses, adjoint.cpu().numpy(), own_residual=residual)
 
 
 def _table(coefficients: Tensor, whitening: Tensor) -> Tensor:
-    """Coefficients on white features `[outputs, cells * p]`, as a table on local coordinates."""
+    """Coefficients on whitened features `[outputs, cells * p]`, as a table on local coordinates."""
     return torch.einsum("cij,acj->cai", whitening, coefficients.double().unflatten(1, whitening.shape[:2])).contiguous()
 
 
-def _white(table: Tensor, whitening: Tensor) -> Tensor:
-    """Moments of local coordinates, as moments of white features `[outputs, cells * p]`."""
+def _whitened(table: Tensor, whitening: Tensor) -> Tensor:
+    """Moments of local coordinates, as moments of whitened features `[outputs, cells * p]`."""
     return torch.einsum("cai,cij->acj", table, whitening).flatten(1)
 
 
@@ -81,14 +86,14 @@ def _moments(scaled: Scaled, sparse: SparseProblem) -> Moments:
         return torch.stack(side_by_side(work, by_class) if left.is_cpu else list(map(work, by_class)))
 
     gram = blocks([single], left)
-    # In an anchored problem the first term is the instrument itself, and its block is known.
-    known = scaled.problem.anchored and len(sparse.x.terms) > 1
+    # A first term that is the instrument itself has the Gram matrix as its block.
+    known = sparse.x.terms[0] is z and len(sparse.x.terms) > 1
     cross = blocks(sparse.x.terms[known:], sparse.x.whitening)
     if known:
         cross.unflatten(2, (len(gram), -1)).diagonal(dim1=0, dim2=2).add_(gram.permute(1, 2, 0))
     return Moments(
         gram=gram,
         cross=cross,
-        response=_white(sparse.z.transposed_times(sparse.weight * sparse.y), left),
-        target=_white(sparse.target, sparse.x.whitening).flatten(),
+        response=_whitened(sparse.z.transposed_times(sparse.weight * sparse.y), left),
+        target=_whitened(sparse.target, sparse.x.whitening).flatten(),
     )

@@ -36,17 +36,17 @@ class Features:
         return Features(self.raw, matrix.float(), offset.float())
 
 
-def orthonormal(raw: Function, points: Tensor, most: int, floor: float = 1e-7, white: bool = True) -> Features:
+def orthonormal(raw: Function, points: Tensor, most: int, floor: float = 1e-7, whiten: bool = True) -> Features:
     """A constant, then at most `most - 1` principal components of `raw`, with unit variance over `points`.
 
-    Unless `white`, only the first has that and the rest keep their proportions, so a ridge prefers smooth functions.
+    Unless `whiten`, only the first has that and the rest keep their proportions, so a ridge prefers smooth functions.
     """
     sample = in_chunks(raw, points[spread_rows(len(points), 20_000)])
     mean = sample.mean(0).double()
     centred = (part - mean for part in sample.split(2048))
     variance, axes = torch.linalg.eigh(sum(part.T @ part for part in centred) / len(sample))
     keep = (variance > max(floor * float(variance[-1]), 1e-12)).nonzero()[:, 0].flip(0)[: max(most - 1, 0)]
-    return Features.centred(raw, mean, axes[:, keep] / variance[keep if white else -1].sqrt())
+    return Features.centred(raw, mean, axes[:, keep] / variance[keep if whiten else -1].sqrt())
 
 
 @dataclass(frozen=True, eq=False)

@@ -120,7 +120,7 @@ class SparseProblem:
     @classmethod
     def of(cls, scaled: Scaled, features: Prototypes, instruments: Prototypes) -> "SparseProblem":
         x = Design([features.blocks(part) for part in scaled.stencil], features.whitening)
-        own = x.terms[0] if scaled.problem.anchored else instruments.blocks(scaled.instrument)
+        own = x.terms[0] if instruments is features else instruments.blocks(scaled.instrument)
         target = mean_row(Design([features.blocks(scaled.target)], features.whitening))
         z, weight = Design([own], instruments.whitening), scaled.weight.double() / len(scaled)
         return cls(x, z, scaled.y.double(), weight, target, 1 + sum(map(len, features.levels[:1])))
@@ -132,6 +132,6 @@ def mean_row(design: Design) -> Tensor:
 
 
 def sparse_features(scaled: Scaled, most: int, generator: torch.Generator) -> tuple[Prototypes, Prototypes]:
-    """Features for the treatment and for the instrument, which are the same in an anchored problem."""
+    """Features for the treatment and for the instrument, which share them if their points are the same."""
     features = Prototypes.of(scaled, scaled.stencil[0], most, generator)
-    return features, features if scaled.problem.anchored else Prototypes.of(scaled, scaled.instrument, most, generator)
+    return features, features if scaled.problem.exogenous else Prototypes.of(scaled, scaled.instrument, most, generator)

@@ -1,7 +1,7 @@
 """Finite problems, found from the data: few distinct points, each seen again and again.
 
-A cell is a distinct point and an output. Its indicator is both feature and instrument, and these span every function
-that a kernel or a network could learn.
+A cell is a distinct point and an output. With its indicator as both feature and instrument, two-stage least squares is
+one sparse solve on the counts.
 """
 
 from collections.abc import Sequence
@@ -29,19 +29,21 @@ class States:
     def of(cls, points: Points) -> "States | None":
         """None unless a new row would almost surely repeat a point, or the points are ids or a few integer vectors."""
         values = points.values
-        keys, counts = np.unique(fingerprints(values), return_counts=True)
+        keys, counts = np.unique(points.fingerprints, return_counts=True)
         repeats = (counts == 1).sum() <= MAX_SINGLETON_SHARE * len(values)
         labels = (len(keys) <= 64 or values.shape[1] == 1) and (values == np.round(values)).all()
         return cls(keys) if repeats or labels else None
 
     def index(self, points: np.ndarray) -> np.ndarray:
         """Each point's number, or `len(keys)` for a point never seen."""
-        keys = fingerprints(points)
-        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[places] == keys, places, len(self.keys))
+        return self._numbers(fingerprints(points))
 
     def of_term(self, term: Term) -> np.ndarray:
-        return term.points.derived(self, lambda: self.index(term.points.values))
+        return self._numbers(term.points.fingerprints)
+
+    def _numbers(self, keys: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[places] == keys, places, len(self.keys))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,14 +58,13 @@ class Table:
 
     @classmethod
     def of(cls, problem: Problem) -> "Table | None":
-        points = problem.instrument.points
-        states = points.derived("states", lambda: States.of(points)) if problem.anchored else None
+        states = States.of(problem.instrument.points) if problem.exogenous else None
         if states is None:
             return None
         terms = *problem.stencil[1:], problem.target
         if any(np.mean(states.of_term(term) == len(states.keys)) > 0.5 for term in terms):
             return None
-        return problem.derived("table", lambda: cls(problem, states))
+        return cls(problem, states)
 
     @property
     def size(self) -> int:
@@ -104,8 +105,13 @@ class Table:
         """Each cell's mean residual at the level."""
         return self._averaging @ self.problem.centred_y
 
-    def solve(self) -> np.ndarray:
-        return _solve_with_identity(self.others, self.outcome)
+    def solve(self, ridge: float = 0.0) -> np.ndarray:
+        """Minimises the cells' mean squared moment, plus `ridge` times the squared coefficients."""
+        if not ridge:
+            return _solve_with_identity(self.others, self.outcome)
+        root, seen = scipy.sparse.diags_array(self.mass**0.5), scipy.sparse.diags_array(1.0 * (self.mass > 0))
+        system = root @ (seen + self.others @ seen)
+        return scipy.sparse.linalg.lsqr(system, root @ self.outcome, ridge**0.5, atol=1e-10, btol=1e-10)[0]
 
     @cached_property
     def visits(self) -> np.ndarray:

@@ -20,10 +20,12 @@ KEPT_SHARE = 0.2
 LEAST_MOMENTS = 12
 
 
-def kernel_lengths(points: Tensor, targets: Tensor, tests: Tensor | None, weight: Tensor) -> tuple[Tensor, float]:
+def kernel_lengths(
+    points: Tensor, targets: Tensor, test_functions: Tensor | None, weight: Tensor
+) -> tuple[Tensor, float]:
     """A length for each column of `points`, and the ridge on one row, for rows in random order.
 
-    With `tests`, whose columns are orthonormal, only the moments of the targets `[n, k]` with them are predicted.
+    With orthonormal `test_functions`, only the moments of the targets `[n, k]` with them are predicted.
     """
     points, centres = points.double(), k_means(points, min(SEARCH_CENTRES, len(points) // 4)).double()
     weight = weight.double()[:, None] / weight.double().mean()
@@ -31,7 +33,7 @@ def kernel_lengths(points: Tensor, targets: Tensor, tests: Tensor | None, weight
 
     def seen(columns: Tensor) -> Tensor:
         centred = (columns - (weight * columns).mean(0)) * weight.sqrt()
-        return centred if tests is None else tests.T @ centred
+        return centred if test_functions is None else test_functions.T @ centred
 
     observed = seen(targets.double())
     logs = points.new_zeros(points.shape[1] + 1).requires_grad_()
@@ -39,7 +41,7 @@ def kernel_lengths(points: Tensor, targets: Tensor, tests: Tensor | None, weight
     def settings() -> tuple[Tensor, Tensor]:
         return logs[1:].clamp(-4, 5).exp() * points.shape[1] ** 0.5, (3 * logs[0].clamp(max=5)).exp() + 1e-7
 
-    def surprise() -> Tensor:
+    def negative_log_likelihood() -> Tensor:
         optimizer.zero_grad()
         lengths, ridge = settings()
         kernel = Kernel(centres, lengths, smooth=True)
@@ -56,7 +58,7 @@ def kernel_lengths(points: Tensor, targets: Tensor, tests: Tensor | None, weight
     optimizer = torch.optim.LBFGS(
         [logs], max_iter=15, max_eval=20, tolerance_change=0.02, line_search_fn="strong_wolfe"
     )
-    optimizer.step(surprise)
+    optimizer.step(negative_log_likelihood)
     lengths, ridge = settings()
     return lengths.detach().float(), float(ridge.detach())
 
@@ -67,8 +69,8 @@ def stage2_ridge(sums: Moments, ridge1: float, noise: float, doubt: float = 0.0)
     mean = gram[1:, :1] / gram[0, 0]
     variance, axes = torch.linalg.eigh(gram[1:, 1:] - mean * gram[:1, 1:])
     kept = variance / (variance + ridge1) > KEPT_SHARE
-    white = (axes[:, kept] / variance[kept].sqrt()).T @ (columns[1:] - mean * columns[:1])
-    return likeliest_ridge(white[:, :-1], white[:, -1], noise, doubt)
+    whitened = (axes[:, kept] / variance[kept].sqrt()).T @ (columns[1:] - mean * columns[:1])
+    return likeliest_ridge(whitened[:, :-1], whitened[:, -1], noise, doubt)
 
 
 def likeliest_ridge(design: Tensor, outcome: Tensor, noise: float, doubt: float = 0.0) -> float:
@@ -81,6 +83,6 @@ def likeliest_ridge(design: Tensor, outcome: Tensor, noise: float, doubt: float 
     spreads = 1 + strengths.clamp(min=0) / ridges[:, None]
     imagined = max(0, LEAST_MOMENTS - len(squares))
     misfit = (squares / spreads).sum(1) + imagined * noise + 1e-300
-    surprise = ((len(squares) + imagined) * misfit.log() + spreads.log().sum(1)) / 2
-    surprise[0] -= doubt
-    return float(ridges[surprise.argmin()])
+    losses = ((len(squares) + imagined) * misfit.log() + spreads.log().sum(1)) / 2
+    losses[0] -= doubt
+    return float(ridges[losses.argmin()])

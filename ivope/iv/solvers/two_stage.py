@@ -62,7 +62,7 @@ def moments(
     gram = torch.zeros(classes, height, height, dtype=torch.float64, device=scaled.device)
     response, cross = gram.new_zeros(classes, height), gram.new_zeros(classes, height, outputs, width)
     # Then the first term's block of Z'X is the block of Z'Z.
-    reuse_gram = scaled.problem.anchored and features is instruments and gram_weight is None
+    reuse_gram = scaled.instrument is scaled.stencil[0] and features is instruments and gram_weight is None
     for label, rows in class_chunks(scaled):
         z = instruments(scaled.instrument.points[rows])
         weighted = z * (scaled.weight[rows, None] / len(scaled))
@@ -112,7 +112,7 @@ class Solution:
         if self.dual is None:
             return None
         by_class = in_chunks(instruments.times(self.dual.T), scaled.instrument.points)
-        return ((by_class * scaled.instrument.coefficients).sum(1) * scaled.emphasis).double().cpu().numpy()
+        return ((by_class * scaled.instrument.coefficients).sum(1) * scaled.importance).double().cpu().numpy()
 
 
 def solve(sums: Moments, outputs: int, ridge1: float, ridge2: float) -> Solution:

@@ -138,20 +138,21 @@ def gather_in_torch(blocks: Blocks, table: Tensor) -> Tensor:
     return torch.cat([piece(part) for part in _pieces(len(blocks.cells), blocks.cells.shape[1] * table[0].numel())])
 
 
+def _dense_shares(blocks: Blocks, rows: Tensor | slice, count: int) -> Tensor:
+    shares = blocks.shares[rows].double()
+    return shares.new_zeros(len(shares), count).scatter_(1, blocks.cells[rows].long(), shares)
+
+
 def scatter_in_torch(blocks: Blocks, values: Tensor, table: Tensor) -> None:
-    for part in _pieces(len(values), blocks.cells.shape[1] * table[0].numel()):
-        sizes = blocks.shares[part] * values[part, None]
-        additions = sizes[:, :, None] * _spread(blocks, part)[:, None]
-        # Unlike index_add_, this sums in a fixed order on a GPU.
-        table.flatten(1).index_put_((blocks.cells[part].flatten().long(),), additions.flatten(0, 1), accumulate=True)
+    # As a dense product: cells are few, and a GPU would add the rows of one cell one at a time.
+    for part in _pieces(len(values), len(table) + table[0].numel()):
+        table.flatten(1).addmm_(_dense_shares(blocks, part, len(table)).T * values[part], _spread(blocks, part))
 
 
 def products_in_torch(left: Blocks, right: Blocks, rows: Tensor, weight: Tensor, total: Tensor) -> None:
-    def dense(blocks: Blocks, rows: Tensor, count: int, within: Tensor) -> Tensor:
-        shares = total.new_zeros(len(rows), count).scatter_(1, blocks.cells[rows].long(), blocks.shares[rows].double())
-        return shares[:, :, None] * within[:, None]
-
     for part in _pieces(len(rows), total.shape[1] * total.shape[3]):
         own = rows[part]
-        z = dense(left, own, total.shape[0], left.local[own].double() * weight[own, None])
-        total += torch.einsum("nci,nkj->ckij", z, dense(right, own, total.shape[1], _spread(right, own)))
+        local = left.local[own].double() * weight[own, None]
+        z = _dense_shares(left, own, total.shape[0])[:, :, None] * local[:, None]
+        x = _dense_shares(right, own, total.shape[1])[:, :, None] * _spread(right, own)[:, None]
+        total += torch.einsum("nci,nkj->ckij", z, x)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ivope.iv import Estimator, Fit, Problem
+from ivope.iv import Estimator, Fit, Setup
 from ivope.ope.bellman import Steps, bellman_problem, start_term
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.trust.flags import NO_CONVERGENCE
@@ -23,14 +23,14 @@ class Solving:
         first = studies[0]
         key = id(self), first.question.signal
         if waiting := [study.about(Question(first.question.signal)) for study in studies if key not in study.kept]:
-            fits = self.estimator.fit_all([_problem(study) for study in waiting], seed=first.seed, device=first.device)
+            fits = self.estimator.fit_all([_setup(study) for study in waiting], seed=first.seed, device=first.device)
             for study, fit in zip(waiting, fits, strict=True):
                 study.kept[key] = fit
         return [_finding(study, study.kept[key]) for study in studies]
 
 
-def _problem(study: Study) -> Problem:
-    return study.once((Problem, study.question), lambda: bellman_problem(study))
+def _setup(study: Study) -> Setup:
+    return study.once((Setup, study.question), lambda: bellman_problem(study).setup(study.seed, study.device))
 
 
 def _finding(study: Study, fit: Fit) -> Finding:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivope.iv import Points, whitener_of
 from ivope.nn.density import Density
 from ivope.nn.ensemble import FOLDS, Rows, folds
 from ivope.numerics.chunks import floats
@@ -46,9 +45,8 @@ class Encoder:
 
     @classmethod
     def of(cls, log: Log, device: torch.device) -> "Encoder":
-        points = Points(log.obs, log.pixels)
         actions = log.n_actions or Whitener.of(log.action)
-        return cls(whitener_of(points), actions, device)
+        return cls(Whitener.of(log.obs, log.pixels), actions, device)
 
     def __call__(self, obs: np.ndarray, action: np.ndarray) -> Tensor:
         if isinstance(self.actions, Whitener):

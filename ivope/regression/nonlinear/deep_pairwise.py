@@ -1,6 +1,5 @@
 """A network under the pairwise loss (Jebara and Rostykus 2017, section 3.3)."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -14,7 +13,7 @@ from torch.nn import functional
 from ivope import progress
 from ivope.errors import InputError
 from ivope.iv import DeviceSparse, InstrumentSampler, Rows, Settings, Shards, Sparse, csr_tensor, weighted_instruments
-from ivope.nn.networks import Networks, applied
+from ivope.nn.networks import Networks, applied, own_copy
 from ivope.nn.optimizers import schedule
 from ivope.numerics.chunks import chunks, floats
 from ivope.numerics.sampling import row_sampler
@@ -121,7 +120,7 @@ class DeepPairwise(Settings):
         network: Any = (
             SparseNetwork.new(Sparse.of(matrix), rows.weight, self.width, generator)
             if self.network is None
-            else copy.deepcopy(self.network).to(device).float().eval()
+            else own_copy(self.network, device)
         )
         shape = (matrix.shape[1],) if inputs.layout.covariates else inputs.layout.x.shape
         function = OnRows(network, None if self.sparse_input else shape, 0.0, spread, device)

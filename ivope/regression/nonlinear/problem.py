@@ -1,14 +1,14 @@
 """A regression as the `Problem` that kernel and network estimators solve."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from ivope.errors import InputError
-from ivope.iv import Estimator, LeastSquares, Points, Problem, Shards, Term, nystrom
+from ivope.iv import Estimator, HeldOut, LeastSquares, Points, Problem, Shards, Term, nystrom
 from ivope.nn.density import Density
 from ivope.nn.ensemble import Rows, folds
 from ivope.numerics.chunks import floats, in_chunks
@@ -32,11 +32,15 @@ DENSITY_STEPS = 1200
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """The problem, the map from a caller's rows to its points, and what is known of its first stage."""
+    """The problem, the map from a caller's rows to its points, and what is known of its first stage.
+
+    `known` holds the attributes of its `HeldOut` setup.
+    """
 
     problem: Problem
     on_dense: OnDense
     first_stage: Answer
+    known: dict[str, Any]
 
     @classmethod
     def of(cls, inputs: Inputs, method: Any = None) -> "Prepared":
@@ -55,18 +59,25 @@ class Prepared:
             x_map = standardiser(x, layout.x.shape)
             first_stage = _first_stage(x_map(x), z_points, shared, inputs.weight)
         on_dense = OnDense([None if own_x else x_map, *shared_maps], [e.width for e in layout.regressors], None)
-        treatment = _term(np.hstack([x if own_x else x_map(x), shared]), layout.x.shape if own_x else None)
-        instrument = _term(np.hstack([z if own_z else z_points, shared]), layout.z.shape if own_z else None)
-        # Regression may start a fit only where the instruments can correct every direction that it uses.
-        size = x.shape[1] if own_x else x_map.size
-        controlled = size * (x.shape[1] <= min(FEW_COLUMNS, z.shape[1]))
-        target = _term(treatment.points.values[:1], None)
+        treatment = _term(np.hstack([x if own_x else x_map(x), shared]))
+        instrument = _term(np.hstack([z if own_z else z_points, shared]))
+        target = _term(treatment.points.values[:1])
         problem = Problem((treatment,), instrument, inputs.y, inputs.weight / inputs.weight.mean(), target)
-        problem = replace(problem, controlled=controlled, redraw=partial(_redrawn, problem, size))
-        return cls(problem, on_dense, first_stage)
+        known = {
+            "covariates": shared.shape[1],
+            # Control functions serve only where the instruments can correct every direction that they use.
+            "treatments": (x.shape[1] if own_x else x_map.size) * (x.shape[1] <= min(FEW_COLUMNS, z.shape[1])),
+            "x_shape": layout.x.shape if own_x else None,
+            "z_shape": layout.z.shape if own_z else None,
+        }
+        return cls(problem, on_dense, first_stage, known)
 
-    def solve(self, method: Estimator, seed: int, device: torch.device, problem: Problem | None = None) -> Answer:
-        fit = method.fit(problem or self.problem, seed=seed, device=device)
+    def setup(self, seed: int, device: torch.device) -> HeldOut:
+        redraw = Redraw(self.problem, self.known["covariates"], seed, device)
+        return HeldOut(self.problem, device, redraw=redraw, standardised=True, **self.known)
+
+    def solve(self, method: Estimator, seed: int, device: torch.device, setup: HeldOut | None = None) -> Answer:
+        (fit,) = method.fit_all([setup or self.setup(seed, device)], seed=seed)
         answer = replace(
             self.first_stage, function=replace(self.on_dense, function=fit.function), curve=list(fit.losses)
         )
@@ -98,8 +109,8 @@ def checked(inputs: Inputs) -> Inputs:
     return inputs
 
 
-def _term(points: np.ndarray, shape: tuple[int, ...] | None) -> Term:
-    return Term(Points(points.astype(np.float32, copy=False), white=True, shape=shape), np.ones((len(points), 1)))
+def _term(points: np.ndarray) -> Term:
+    return Term(Points(points.astype(np.float32, copy=False)), np.ones((len(points), 1)))
 
 
 def _wide_first_stage(directions: int, moved: bool) -> Answer:
@@ -132,27 +143,37 @@ def _first_stage(x: np.ndarray, z: np.ndarray, shared: np.ndarray, weight: np.nd
     return Answer(None, flags, [], diagnostics, identified=None if identified else False)
 
 
-def _redrawn(problem: Problem, size: int, rows: np.ndarray, seed: int, generator: torch.Generator) -> Problem:
-    """Those rows, with their first `size` columns and y drawn from their joint density given z."""
-    device, treatment, z = generator.device, problem.stencil[0].points, problem.instrument.points.values
+@dataclass(frozen=True, eq=False)
+class Redraw:
+    """Draws a problem's treatments and y from their joint density given z, which it learns on first use."""
 
-    def learn() -> Density:
-        own = generator_for(seed, device)
-        targets = np.column_stack([treatment.values[:, :size], (problem.y - problem.level) / problem.scale])
-        training = Rows(floats(z, device), floats(targets, device), floats(problem.weight, device), folds(len(z), own))
-        resolution = torch.full((size + 1,), 1e-4, device=device)
-        settings: dict[str, Any] = {
-            "members": DENSITY_MEMBERS,
-            "hidden": (64, 64),
-            "steps": DENSITY_STEPS,
-            "least_spread": 0.01,
-        }
-        return Density.fit(training, resolution, "learning x given z", **settings, generator=own)
+    problem: Problem
+    covariates: int
+    seed: int
+    device: torch.device
 
-    density, rows = problem.derived(("density", seed, device), learn), rows[: len(rows) - len(rows) % DENSITY_MEMBERS]
-    with torch.no_grad():
-        drawn = density.draw(floats(z[rows], device).unflatten(0, (DENSITY_MEMBERS, -1)), generator).flatten(0, 1)
-    values = drawn.cpu().numpy()
-    stencil = (_term(np.hstack([values[:, :size], treatment.values[rows, size:]]), treatment.shape),)
-    y = problem.level + problem.scale * values[:, size].astype(np.float64)
-    return Problem(stencil, _term(z[rows], None), y, np.ones(len(rows)), problem.target)
+    @cached_property
+    def density(self) -> Density:
+        problem, generator = self.problem, generator_for(self.seed, self.device)
+        x = problem.x[:, : problem.x.shape[1] - self.covariates]
+        targets = np.column_stack([x, (problem.y - problem.level) / problem.scale])
+        columns = [floats(own, self.device) for own in (problem.z, targets, problem.weight)]
+        return Density.fit(
+            Rows(columns[0], columns[1], columns[2], folds(len(x), generator)),
+            torch.full(targets.shape[1:], 1e-4, device=self.device),
+            "learning x given z",
+            members=DENSITY_MEMBERS,
+            hidden=(64, 64),
+            steps=DENSITY_STEPS,
+            least_spread=0.01,
+            generator=generator,
+        )
+
+    def __call__(self, rows: np.ndarray, generator: torch.Generator) -> Problem:
+        problem, density, z = self.problem, self.density, self.problem.z[rows[len(rows) % DENSITY_MEMBERS :]]
+        with torch.no_grad():
+            drawn = density.draw(floats(z, self.device).unflatten(0, (DENSITY_MEMBERS, -1)), generator)
+        values = drawn.flatten(0, 1).cpu().numpy()
+        x = np.hstack([values[:, :-1], z[:, z.shape[1] - self.covariates :]])
+        y = problem.level + problem.scale * values[:, -1].astype(np.float64)
+        return Problem((_term(x),), _term(z), y, np.ones(len(z)), problem.target)

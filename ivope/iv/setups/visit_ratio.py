@@ -11,49 +11,42 @@ import torch
 from torch import Tensor
 
 from ivope.iv.features.dense import Features, nystrom, orthonormal
-from ivope.iv.problem import Problem
 from ivope.iv.scaled import Part, Scaled
-from ivope.numerics.chunks import chunks, floats, in_chunks
+from ivope.numerics.chunks import chunks, in_chunks
 from ivope.numerics.sampling import spread_rows
 
 PILOT_ROWS = 60_000
 PILOT_CENTRES = 160
 PILOT_RIDGE = 2e-3
 ROUNDS = 5
-FOCUSED_SHARE = 0.9
+RATIO_SHARE = 0.9
 MOST_RATIO = 30.0
 LEAST_EFFECTIVE_ROWS = 3000
 
 
-def prepared(problem: Problem, device: torch.device) -> Scaled:
-    """The problem in standard units, focused if it is anchored. All estimators share it."""
-
-    def prepare() -> Scaled:
-        scaled = Scaled.of(problem, device)
-        if not problem.anchored:
-            return scaled
-        ratio = visit_ratio(scaled, scaled.stencil[1:], scaled.target.points)
-        floor = (1 - FOCUSED_SHARE) * _preference(scaled)
-        return scaled.emphasised(_tempered(FOCUSED_SHARE * ratio + floor, scaled.weight))
-
-    return problem.derived(device, prepare)
+def importance_weights(scaled: Scaled, ratio: Tensor, preference: Tensor | float = 1.0) -> Tensor:
+    """`ratio` `[n]` mixed with even weights: a little so that every row counts, and more until enough rows count."""
+    ratio, weight = RATIO_SHARE * ratio + (1 - RATIO_SHARE) * preference, scaled.weight
+    ratio = ratio / (ratio * weight).mean().clamp(min=1e-12)
+    wanted = min(LEAST_EFFECTIVE_ROWS, len(ratio) / 2)
+    variance = float((weight * (ratio - 1).square()).mean())
+    kept = min(0.98, ((len(ratio) / wanted - 1) / max(variance, 1e-12)) ** 0.5)
+    mixed = kept * ratio + 1 - kept
+    return mixed / (mixed * weight).mean()
 
 
 @torch.no_grad()
-def visit_ratio(scaled: Scaled, others: Sequence[Part], target_points: Tensor) -> Tensor:
-    """Non-negative weights `[n]`: the problem's `preference` among classes, times a pilot adjoint over points.
+def visit_ratio(scaled: Scaled, others: Sequence[Part], target_points: Tensor, preference: Tensor) -> Tensor:
+    """Non-negative weights `[n]`: a `preference` among classes, times a pilot estimate of the adjoint over points.
 
-    The adjoint is for the stencil of the instrument and `others`. With no others it is the density of `target_points`
-    over the instrument's. Each round solves for it under the weights so far, on kernel features, and multiplies it in.
+    The adjoint is for the stencil of the instrument and `others`. Each round solves for it under the weights so far, on
+    kernel features, and multiplies it in.
     """
-    problem, points = scaled.problem, scaled.instrument.points
+    points = scaled.instrument.points
     rows = torch.from_numpy(spread_rows(len(scaled), PILOT_ROWS)).to(scaled.device)
-    features = problem.instrument.points.derived(("pilot", scaled.device), lambda: _pilot_features(points))
-    preference = _preference(scaled)
-    base = (scaled.weight * preference)[rows]
-
-    z = problem.instrument.points.derived(("pilot rows", scaled.device), lambda: in_chunks(features, points[rows]))
-    x = z.clone() if others else z
+    features, base = _pilot_features(points), (scaled.weight * preference)[rows]
+    z = in_chunks(features, points[rows])
+    x = z.clone()
     for other, coefficients in others:
         for part in chunks(len(rows), 256):
             x[part].addcmul_(features(other[rows[part]]), coefficients[rows[part]].sum(1, keepdim=True))
@@ -79,11 +72,6 @@ def visit_ratio(scaled: Scaled, others: Sequence[Part], target_points: Tensor) -
     return ratio * preference
 
 
-def _preference(scaled: Scaled) -> Tensor:
-    given = scaled.problem.preference
-    return torch.ones_like(scaled.weight) if given is None else floats(given, scaled.device)
-
-
 def _pilot_features(points: Tensor) -> Features:
     sample = points[np.random.default_rng(0).integers(len(points), size=40 * PILOT_CENTRES)]
     count = max(2, min(PILOT_CENTRES, len(points) // 100))
@@ -91,18 +79,8 @@ def _pilot_features(points: Tensor) -> Features:
 
 
 def _floored(ratio: Tensor) -> Tensor:
-    return FOCUSED_SHARE * ratio + 1 - FOCUSED_SHARE
+    return RATIO_SHARE * ratio + 1 - RATIO_SHARE
 
 
 def _refined(ratio: Tensor, step: Tensor) -> Tensor:
     return (_floored(ratio) * step).clamp(0, MOST_RATIO)
-
-
-def _tempered(ratio: Tensor, weight: Tensor) -> Tensor:
-    """Mixes in even weights: a little so that every row counts, and more until enough rows count."""
-    ratio = ratio / (ratio * weight).mean().clamp(min=1e-12)
-    wanted = min(LEAST_EFFECTIVE_ROWS, len(ratio) / 2)
-    variance = float((weight * (ratio - 1).square()).mean())
-    kept = min(0.98, ((len(ratio) / wanted - 1) / max(variance, 1e-12)) ** 0.5)
-    mixed = kept * ratio + 1 - kept
-    return mixed / (mixed * weight).mean()

@@ -8,24 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivope.iv import Estimator, Fit, LastLayer, Scaled, Solution, Table, temporal_networks
+from ivope.iv.estimators.network import NetworkEstimator
+from ivope.iv.features.last_layer import LastLayer
+from ivope.iv.fit import Fit
+from ivope.iv.setups.fixed_point import train_by_temporal_differences
+from ivope.iv.setups.setup import Setup
+from ivope.iv.solvers.counts import Table
+from ivope.iv.solvers.two_stage import Solution
 
 
 @dataclass(frozen=True, kw_only=True)
-class FQE(Estimator):
+class FQE(NetworkEstimator):
     """Gradient steps on a network, then exact regressions of its last layer until they settle.
 
     Attributes:
-        steps, batch, rate, width: the network's training, and the width of its hidden layers.
         ridge: pulls the last layer towards its trained value. It grows until the regressions settle.
     """
 
     name: ClassVar[str] = "fqe"
+    usual_steps: ClassVar[int] = 2000
 
-    steps: int = 2500
-    batch: int = 256
-    rate: float = 0.01
-    width: int = 64
     ridge: float = 1e-2
 
     def _fit_table(self, table: Table, generator: torch.Generator) -> Fit:
@@ -37,9 +39,12 @@ class FQE(Estimator):
                 return table.fit(q, [*losses, table.loss(q)])
         return table.fit(q, [*losses, table.loss(q)], converged=False)
 
-    def _fit_scaled(self, problems: Sequence[Scaled], generator: torch.Generator, seed: int) -> list[Fit]:
-        networks, losses = temporal_networks(problems, self.width, self.steps, self.batch, self.rate, generator)
-        return [self._finish(LastLayer.of(p, networks.member(i)), losses[i]) for i, p in enumerate(problems)]
+    def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
+        networks = self.networks(setups, generator)
+        curves = train_by_temporal_differences(setups, networks, self.schedule(setups[0]), generator)
+        members = map(networks.member, range(len(setups)))
+        lasts = (setup.last_layer(own, own.hidden) for setup, own in zip(setups, members, strict=True))
+        return list(map(self._finish, lasts, curves))
 
     def _finish(self, last: LastLayer, losses: list[float]) -> Fit:
         sums = last.moments(last.features)

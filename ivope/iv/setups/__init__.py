@@ -1,0 +1,1 @@
+"""What a caller supplies with a problem: row weights, a warm start, a stopping rule and ridges."""
