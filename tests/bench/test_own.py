@@ -75,7 +75,7 @@ def test_a_horizon_may_pass_the_environments_own_limit():
 
 def test_a_subclass_is_run_itself_under_its_own_name():
     class Broken(ivope.TwoSLS):
-        def fit_all(self, *arguments, **options):
+        def fit(self, *arguments, **options):
             raise FloatingPointError("it was me")
 
     document = ivope.benchmark(tasks="mountain_car", estimators=[ivope.TwoSLS(), Broken()], rows=500)
