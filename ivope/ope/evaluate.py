@@ -22,6 +22,7 @@ from ivope.ope.returns import Return
 from ivope.ope.running import Answer, Answers, answers_of
 from ivope.ope.shared import PreparedLog, Shared
 from ivope.ope.study import Evaluator, Finding, Question, Study
+from ivope.ope.trust.flags import is_chance
 from ivope.ope.uncertainty import Uncertainty, Z, student
 
 Methods = Mapping[str, Evaluator]
@@ -58,7 +59,7 @@ def _gathered(shared: Shared, policies: Sequence[Policy], methods: Methods, answ
         if question.segment is not None:
             segments.append(dataclasses.replace(row, segment=str(log.segments[question.segment])))
         elif question.signal:
-            chance = {"chance": True} if _is_chance(logs[question]) else {}
+            chance = {"chance": True} if log.gamma == 1 and is_chance(logs[question]) else {}
             outcome = list(log.outcomes)[question.signal - 1]
             outcomes.append(dataclasses.replace(row, outcome=outcome, diagnostics=row.diagnostics | chance))
         else:
@@ -96,11 +97,6 @@ def _settings(method: Any) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(method)] if dataclasses.is_dataclass(method) else []
     settings = {name: getattr(method, name) for name in names}
     return {name: value for name, value in settings.items() if isinstance(value, int | float | str | None)}
-
-
-def _is_chance(log: Log) -> bool:
-    """Whether the reward is 0 or 1, and 1 only on an episode's last row."""
-    return log.gamma == 1 and log.likely_bounds == (0, 1) and bool(np.isin(log.reward, (0, 1)).all())
 
 
 def _ends(spread: Uncertainty | None, value: float, low: float, high: float) -> tuple[float | None, float | None]:
@@ -214,8 +210,8 @@ def _notes(log: Log, policies: Sequence[Policy], estimates: Sequence[Estimate]) 
     ]:
         # The rule of three: an event this rare is absent from one log in twenty.
         notes.append(
-            f"The log could have missed an event rarer than 1 in {max(min(rows) / 3, 1):,.0f} steps, such as a crash, "
-            "and no interval allows for what that would cost."
+            f"The log could have missed an event rarer than 1 in {max(min(rows) / 3, 1):,.0f} of a policy's steps, "
+            "and no interval allows for what a kind of event that it never shows would cost."
         )
     trained_at: dict[float, list[str]] = {}
     for policy in policies:

@@ -61,6 +61,13 @@ class Counts:
         return cls(log, states, state, following, start, example, log.n_actions)
 
     @cached_property
+    def are_amounts(self) -> bool:
+        """Whether states have neighbours. One column of whole numbers may hold ids, and indicators have no order."""
+        values = self.log.obs[self.example][:, self.states.columns]
+        ordered = (self.log.layout.levels[self.states.columns] == 0) & [len(np.unique(own)) > 2 for own in values.T]
+        return bool(ordered.any() and (values.shape[1] > 1 or (values != values.round()).any()))
+
+    @cached_property
     def cell(self) -> np.ndarray:
         return self.state * self.actions + self.log.action
 

@@ -15,8 +15,8 @@ from ivope.ope.trust.finite import counts_of, finite_finding
 from ivope.ope.trust.reference import reference
 from ivope.ope.uncertainty import Uncertainty
 
-# Past this share of visits to cells that the log lacks by chance, states that are amounts are better interpolated.
-MOST_GUESSED = 0.02
+# Past this many steps of an episode in cells that the log lacks, states that are amounts are better interpolated.
+MOST_GUESSED = 0.05
 DOUBT = 0.04
 
 
@@ -28,7 +28,7 @@ def best_supported(study: Study, thorough: bool, doubt: float = DOUBT) -> Findin
         def exact(question: Question) -> Finding:
             return study.once(("exact", question), lambda: finite_finding(study.about(question), counts))
 
-        if len(counts.states.columns) == 1 or exact(Question()).diagnostics["unlogged_share"] <= MOST_GUESSED:
+        if not counts.are_amounts or exact(Question()).diagnostics["unlogged_steps"] <= MOST_GUESSED:
             return exact(study.question)
     if bandit:
         return one_step.find(study)

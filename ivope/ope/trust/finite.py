@@ -50,22 +50,24 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
     usual = np.minimum(chances, rows.sum(0) / len(log))
     by_chance = (rows == 0) & (rows.sum(1, keepdims=True) * usual < EXPECTED_ROWS) & rows.any(0)
     unlike = np.r_[advantages.spread[:-1], np.sqrt(np.cov(backups @ share, aweights=log.weight, ddof=0))]
-    guessed = (taken * by_chance).sum(1)
+    guessed, avoided = (taken * by_chance).sum(1), taken * ((rows == 0) & ~by_chance)
     down, up = (side + float(guessed @ unlike) for side in reach(influence))
     own = np.hypot(_thin_cells(counts, taken, backups @ share), Z * np.linalg.norm(guessed * unlike))
     spread = Uncertainty(influence, start_influence(values.now[start, 0, 0], log), float(own), down, up)
 
     why = "the log has few distinct states, so the Bellman equation was solved exactly on its counts."
-    luck = study.once((Counts, "luck"), lambda: advantages.luck(chances, rng))
+    luck = advantages.luck(chances, rng)
     if luck > 1:
-        shrunken = counts.projection(chances, counts.credit * advantages.real).backward(y).now[start, 0].mean()
-        fitted = luck > Z + 0.5 and allow_for_fit
-        ends = sorted([shrunken, value])
-        value, why = (float(shrunken), flags.FITTED) if fitted else (value, why)
-        spread = spread.reaching(value, ends[0] - (not fitted) * spread.deviation, value if fitted else ends[1])
+        projections = (counts.projection(chances, counts.credit * own) for own in (advantages.real, advantages.unlucky(rng)))
+        sober, hopeful = sorted(min(float(own.backward(y).now[start, 0].mean()), value) for own in projections)
+        if luck > Z + 0.5 and allow_for_fit:
+            value, why = sober, flags.FITTED
+            spread = spread.reaching(value, value, min(hopeful, sober + (Z + 1) * spread.deviation))
+        else:
+            spread = spread.reaching(value, sober - spread.deviation * (1 + (luck > Z)), value)
     fit = Fit(lambda obs, q=q[0], states=counts.states: q[states(obs)])  # type: ignore[misc]
     missing = float(guessed.sum() / visits.sum())
-    finding = Finding(value, fit, spread, [], {"unlogged_share": missing, "luck": luck}, "tabular", why)
+    finding = Finding(value, fit, spread, [], {"unlogged_steps": float(guessed.sum() + avoided.sum()), "luck": luck}, "tabular", why)
     finding = replace(finding, diagnostics=finding.diagnostics | {"effective_rows": effective_rows(weights.now.sum(1))})
     distance = visits @ np.abs(chances - rows / np.maximum(rows.sum(1, keepdims=True), 1)).sum(1) / 2
     finding = flags.with_memory(
@@ -73,8 +75,8 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
     )
     if log.returns.patience and visits.sum() > log.returns.patience:
         finding = flags.with_flag(finding, flags.ENDLESS, log, 1.0)
-    avoided = Coverage.of((taken * ((rows == 0) & ~by_chance)).sum(0), log)
-    return flags.with_coverage(finding, replace(avoided, novel=missing, exact=True), log)
+    covered = replace(Coverage.of(avoided.sum(0), log), novel=missing, exact=True)
+    return flags.with_coverage(finding, covered, log, float(np.ptp(np.r_[q[0][rows > 0], value])))
 
 
 def _chances(study: Study, counts: Counts) -> np.ndarray:

@@ -51,27 +51,32 @@ def _visits_new_states(coverage: Coverage) -> bool:
     return coverage.novel > MOST_NOVEL or coverage.remote > MOST_REMOTE
 
 
-def with_coverage(finding: Finding, coverage: Coverage, log: Log) -> Finding:
-    """Widens the interval for what the log does not show. A smooth fit may bridge small gaps; a table cannot."""
+def with_coverage(finding: Finding, coverage: Coverage, log: Log, q_range: float | None = None) -> Finding:
+    """Widens the interval for what the log does not show. A smooth fit may bridge small gaps; a table cannot.
+
+    While an unlogged action is rare, it is taken to be worth no more or less than `q_range` away from a logged one.
+    """
     measured = {
         "unlogged_action_chance": coverage.unlogged,
         "novel_share": coverage.novel,
         "remote_share": coverage.remote,
     }
     finding = replace(finding, diagnostics=finding.diagnostics | measured)
-    strays = _takes_unlogged_actions(coverage)
+    strays, leaves = _takes_unlogged_actions(coverage), _visits_new_states(coverage)
     if finding.uncertainty:
         # A rollout that leaves the support once may stay wrong, so the share of visits understates the harm.
-        novelty = 2 * coverage.novel if _visits_new_states(coverage) else coverage.remote
-        spread = finding.uncertainty.widened(finding.value, log.likely_bounds, novelty)
+        spread = finding.uncertainty.widened(finding.value, log.likely_bounds, 2 * coverage.novel * leaves)
+        usual = 2 * coverage.remote * log.returns.steps * float(log.reward.std())
+        spread = replace(spread, down=max(spread.down, usual), up=max(spread.up, usual))
         # The value is part known and part unknown, and the unknown part may lie anywhere in the range.
         width = float(np.ptp(log.bounds if coverage.never else log.likely_bounds))
+        width = width if strays or coverage.never or q_range is None else q_range
         share = coverage.unlogged if coverage.exact or strays else coverage.never
         spread = spread.widened(finding.value, (finding.value - width, finding.value + width), share)
-        finding = replace(finding, uncertainty=replace(spread, open_ended=coverage.never > 0))
+        finding = replace(finding, uncertainty=replace(spread, open_ended=coverage.never > 0 and not is_chance(log)))
     if strays:
         finding = with_flag(finding, _unlogged(coverage, log), log)
-    if _visits_new_states(coverage):
+    if leaves:
         what = "states" if log.n_actions else "states or actions"
         flag = (
             f"The policy leaves the log's support: {coverage.novel:.0%} of its visits are to {what} unlike any in the "
@@ -135,6 +140,11 @@ def failed_check(low: float, high: float) -> str:
         f"Fails the held-out check: the logged rows put the value between {low:.4g} and {high:.4g}. "
         "Use the auto estimator."
     )
+
+
+def is_chance(log: Log) -> bool:
+    """Whether the reward is 0 or 1, and 1 only on an episode's last row."""
+    return log.likely_bounds == (0, 1) and bool(np.isin(log.reward, (0, 1)).all())
 
 
 def overshoots(value: float, margin: float, log: Log) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from ivope.ope.model_free.counts import Counts
 
 DRAWS = 200
+EXTRA_NOISE = 0.5
 PRIOR_ROWS = 5  # a state's noise leans on the whole log's by this many rows
 MOST_NUMBERS = 4 * 10**6
 
@@ -59,6 +60,22 @@ class Advantages:
         mine = np.take_along_axis(observed, (chances[doubtful] * seen).argmax(1)[:, None], 1)[:, 0]
         unit = (known.std(0) > 0) / np.sqrt((noise * seen).sum(1) / seen.sum(1))
         return float((mine @ unit - (known @ unit).mean()) / ((known @ unit).std() + 1e-12))
+
+    def unlucky(self, rng: np.random.Generator) -> np.ndarray:
+        """The share of each advantage that is left once the luck of choosing the best observed action is taken off.
+
+        That luck is Stein's covariance of the choice with the noise, found by adding a little more noise. It needs no prior,
+        so it also sees near ties at the top among actions that differ widely.
+        """
+        observed = np.where(self.seen, self.observed, -np.inf)
+        best = (observed == observed.max(1, keepdims=True)) & (self.observed > 0)
+        draws, total = int(np.clip(MOST_NUMBERS // observed.size, 4, DRAWS)), np.zeros(len(observed))
+        for _ in range(draws):
+            noise = np.sqrt(self.noise) * rng.standard_normal(observed.shape)
+            for signed in noise, -noise:
+                total += np.take_along_axis(signed, (observed + EXTRA_NOISE * signed).argmax(1)[:, None], 1)[:, 0]
+        luck = total / (2 * draws) * np.hypot(1, 1 / EXTRA_NOISE)
+        return np.where(best, 1 - luck[:, None] / np.maximum(self.observed, 1e-300), 1).clip(0, 1)
 
 
 def _log_likelihood(observed: np.ndarray, variance: np.ndarray, seen: np.ndarray) -> np.ndarray:

@@ -162,7 +162,7 @@ class Routes:
                 cov=float(model.influence @ free.influence),
                 room=float(room * np.sign(lead.sum())),
                 mc=error,
-                luck=self._luck(weights, signal),
+                luck=self._luck(weights, signal), l2=self._luck2(signal),
                 pilot=float(self.free.pilot[:, signal].mean()),
                 smooth=float(self.solve.start_values(self.free.starts(self.log, segment), False)[:, signal].mean()),
                 rel=len(self.solve.value.view.relevant),
@@ -251,10 +251,19 @@ class Routes:
         """For each held-out row, how much of the policy's taste for its action is lost when the state is nudged."""
         log, rng, rows = self.log, np.random.default_rng(self.study.seed), self.solve.rows[self.check.places]
         obs = log.obs[rows]
-        amounts = (log.layout.levels == 0) & log.layout.features & (obs != obs.round()).any(0)
+        amounts, whole = (log.layout.levels == 0) & log.layout.features, (obs == obs.round()).all(0)
+        amounts &= ~whole | (np.ptp(obs, axis=0) > 4)
         nudged = obs + JITTER * amounts * (log.obs[rng.integers(len(log), size=len(rows))] - obs)
+        nudged = np.where(whole, nudged.round(), nudged)
         there, here = (choices(self.study, own, rng)[np.arange(len(rows)), log.action[rows]] for own in (nudged, obs))
         return (1 - there / np.maximum(here, 1e-9)).clip(0, 1)
+
+    def _luck2(self, signal):
+        if self.log.n_actions is None or self.study.samples:
+            return [0.0,0,0]
+        w=self.weights(None)[self.check.places]; f=np.average(self._fragile,weights=np.abs(w.sum(1)))
+        terms = np.einsum("nk,nk->n", w, self.solve.residual[self.check.places,:, signal]) * (self._fragile-f)
+        return [float(terms.sum() / max(np.linalg.norm(terms), 1e-300)), float(terms.sum()/(1-f+1e-9)), float(f)]
 
     def _luck(self, weights: np.ndarray, signal: int) -> float:
         """In standard errors, how lucky the rows were whose action the policy takes there, but not nearby."""

@@ -4,6 +4,8 @@ import numpy as np
 
 from ivope.ope.uncertainty import Z
 
+HEAVIEST = 0.7  # a tail's index; at 1 it has no mean
+
 
 def reach(influence: np.ndarray) -> tuple[float, float]:
     """How far below and above a normal interval the truth may lie, for an error that is the sum of `influence`."""
@@ -11,7 +13,20 @@ def reach(influence: np.ndarray) -> tuple[float, float]:
     if not 0 < scale < np.inf:
         return 0.0, 0.0
     terms = influence / scale
-    return wilson(scale**2 * float(terms @ terms), scale * float(terms**2 @ terms / (terms @ terms)))
+    size = float(terms**2 @ terms / (terms @ terms))
+    down, up = wilson(scale**2 * float(terms @ terms), scale * size)
+    beyond = scale * _unseen_tail(terms * np.sign(size))
+    return down + beyond * (size < 0), up + beyond * (size > 0)
+
+
+def _unseen_tail(terms: np.ndarray) -> float:
+    """What a power-law tail adds on average past the largest term that a sample this long shows, by Hill's estimator."""
+    terms = terms[terms > 0]
+    if (count := int(len(terms) ** 0.5)) < 5:
+        return 0.0
+    top = np.partition(terms, -count - 1)[-count - 1 :]
+    index = min(float(np.log(top[1:] / top[0]).mean()), HEAVIEST)
+    return float(min(top[0] * count**index, 2 * top.max()) * index / (1 - index))
 
 
 def wilson(variance: float, size: float) -> tuple[float, float]:
