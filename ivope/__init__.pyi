@@ -5,6 +5,7 @@ from .bench.grid.benchmark import benchmark as benchmark
 from .callback import EvaluateOnLog as EvaluateOnLog
 from .errors import InputError as InputError
 from .io.logs import load as load
+from .io.logs import split as split
 from .io.policies import load_policy as load_policy
 from .io.recorder import RecordTransitions as RecordTransitions
 from .io.regression_files import regress_files as regress_files

@@ -38,6 +38,11 @@ def _readable(summary: dict[str, Any]) -> str:
         ("reward", _spread(summary["reward"])),
         ("episode length", _spread(summary["episode_length"])),
         ("episode reward", _spread(summary["episode_reward"]) + " (undiscounted, as recorded)"),
+        *([("time limit", f"{summary['time_limit']:,} steps")] if summary["time_limit"] else []),
+        *(("outcome", f"{name}: {_spread(spread)}") for name, spread in summary["outcomes"].items()),
+        *([("propensity", _spread(summary["propensity"]))] if summary["propensity"] else []),
+        *([("segments", f"{summary['segments']:,}")] if summary["segments"] else []),
+        *([("kept", ", ".join(summary["kept"]))] if summary["kept"] else []),
         ("log's return", _own_value(summary["log_return"], summary["gamma"])),
         *(("note", note) for note in summary["notes"]),
     ]
@@ -56,7 +61,7 @@ def _actions(actions: dict[str, Any]) -> str:
         return f"continuous [{actions['size']}], from {min(actions['low']):.5g} to {max(actions['high']):.5g}"
     shares = actions["shares"]
     commonest = sorted(sorted(range(len(shares)), key=lambda action: -shares[action])[:_SHOWN_ACTIONS])
-    text = ", ".join(f"{action}: {shares[action]:.1%}" for action in commonest)
+    text = ", ".join(f"{actions['labels'][action]}: {shares[action]:.1%}" for action in commonest)
     label = "shares" if len(commonest) == len(shares) else "the commonest are"
     return f"{len(shares)} discrete; {label} {text}" + f"; {shares.count(0)} never taken" * (0 in shares)
 

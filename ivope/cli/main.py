@@ -16,6 +16,7 @@ COMMANDS = {
     "evaluate": "estimate the value of policies from a log, or on a benchmark task",
     "select": "rank checkpoints from a log and name the one to deploy",
     "inspect": "show what was understood of a log",
+    "split": "split a log by episode, to train on one part and judge on another",
     "collect": "record a log from a benchmark task or a Gymnasium environment",
     "train": "train a benchmark task's DQN policy",
     "benchmark": "measure accuracy and calibration against true values",

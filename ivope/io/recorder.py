@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -14,6 +14,9 @@ from ivope.errors import InputError
 from ivope.files import PathLike
 from ivope.io.pickles import is_a
 from ivope.io.policies import named_policies
+from ivope.io.spaces import action_arguments
+from ivope.io.tables.names import listed
+from ivope.ope.data.actions import Labels
 from ivope.ope.data.observations import Layout, Observations, apply
 from ivope.ope.data.policies import Policy, draw_actions
 from ivope.ope.data.transitions import Transitions
@@ -22,13 +25,23 @@ _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 _BLOCK_ROWS = 1024
 
 
+class Recording(NamedTuple):
+    space: spaces.Space  # of the actions
+    blocks: list[dict[str, Any]]  # of rows
+    info_keys: set[str]
+
+
 class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
     """Keeps every step of one environment in memory, and changes nothing that passes through it.
 
-    A reset in mid-episode marks the row before it as truncated. Discrete actions are counted from 0.
+    A reset in mid-episode marks the row before it as truncated.
+
+    Args:
+        outcomes: keys of `info` to record as outcomes, such as "is_success". One that a step lacks counts as 0.
+        allowed: the key of `info` that holds the actions allowed at the next step, such as "action_mask".
     """
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: gymnasium.Env, outcomes: str | Sequence[str] = (), allowed: str | None = None) -> None:
         if is_a(env, "VectorEnv", "VecEnv"):
             raise InputError(
                 "RecordTransitions wraps one environment, not a vector of them. Wrap each, with SB3's "
@@ -38,23 +51,25 @@ class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         if not isinstance(env.action_space, _ARRAY_SPACES):
             raise InputError(f"cannot record actions in {env.action_space}; wrap the environment to take an array")
         _arrays(env.observation_space, None)
-        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        gymnasium.utils.RecordConstructorArgs.__init__(self, outcomes=outcomes, allowed=allowed)
         super().__init__(env)
         self._blocks: list[dict[str, Observations]] = []
         self._rows: list[dict[str, Any]] = []  # the latest steps, not yet packed into a block
         self._current: Observations | None = None  # None between an episode's end and the next start
+        self._outcomes, self._allowed = [outcomes] if isinstance(outcomes, str) else list(outcomes), allowed
+        self._keys: set[str] = set()  # those that `info` has held
+        self._mask: dict[str, np.ndarray] = {}  # the actions allowed in `_current`, if they are recorded
         self._resets_itself = _has_autoreset(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
         if self._rows:
             self._rows[-1] = _ended(self._rows[-1])
-        self._current = as_batch(self.observation_space, obs)
+        self._current, self._mask = as_batch(self.observation_space, obs), self._mask_in(info)
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        space = self.action_space
-        taken = np.array(action).reshape(1, -1) - (space.start if isinstance(space, spaces.Discrete) else 0)
+        taken = np.array(action).reshape(1, -1)
         obs, reward, terminated, truncated, info = self.env.step(action)
         after = as_batch(self.observation_space, obs)
         if self._current is not None:
@@ -62,11 +77,21 @@ class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
                 self._blocks.append(_joined(self._rows))
                 self._rows = []
             outcome = {"reward": np.array(reward, float).ravel(), "terminated": [terminated], "truncated": [truncated]}
-            self._rows.append({"obs": self._current, "action": taken, "next_obs": after} | outcome)
+            if self._outcomes:
+                self._keys.update(info)
+                outcome["outcomes"] = {key: np.array(info.get(key) or 0, float).ravel() for key in self._outcomes}
+            self._rows.append({"obs": self._current, "action": taken, "next_obs": after} | outcome | self._mask)
             self._current = None if terminated or truncated else after
         elif self._resets_itself:
             self._current = after
+        if self._current is not None:
+            self._mask = self._mask_in(info)
         return obs, reward, terminated, truncated, info
+
+    def _mask_in(self, info: dict[str, Any]) -> dict[str, np.ndarray]:
+        if self._allowed is not None and self._allowed not in info:
+            raise InputError(f"allowed names {self._allowed!r}, but info holds {listed(map(str, info))}")
+        return {} if self._allowed is None else {"allowed": np.array(info[self._allowed]).reshape(1, -1)}
 
     def transitions(self) -> Transitions:
         """The log so far. An unfinished episode ends in it as truncated, and its recording goes on."""
@@ -76,10 +101,10 @@ class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         """Writes the log so far as an .npz file."""
         self.transitions().save(path)
 
-    def recording(self) -> tuple[spaces.Space, list[dict[str, Any]]]:
-        """The action space and the blocks of rows. It is public so that a vector environment can ask its workers."""
+    def recording(self) -> Recording:
+        """It is public so that a vector environment can ask its workers."""
         latest = [_joined([*self._rows[:-1], _ended(self._rows[-1])])] if self._rows else []
-        return self.action_space, self._blocks + latest
+        return Recording(self.action_space, self._blocks + latest, self._keys)
 
     @staticmethod
     def merge(envs: Any) -> Transitions:
@@ -88,14 +113,20 @@ class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
         Call it before closing a vector that runs in other processes.
         """
         recordings = _recordings(envs)
-        blocks = [block for _, own in recordings for block in own]
+        blocks = [block for each in recordings for block in each.blocks]
         if not blocks:
             raise InputError("nothing has been recorded yet; step the environment first")
-        space = recordings[0][0]
-        if any(other != space for other, _ in recordings) or len({Layout.of(block["obs"]) for block in blocks}) > 1:
+        space = recordings[0].space
+        kinds = {(Layout.of(block["obs"]), *block, *block.get("outcomes", ())) for block in blocks}
+        if any(each.space != space for each in recordings) or len(kinds) > 1:
             raise InputError("cannot merge environments with different observations or actions; save each one alone")
-        n_actions = int(space.n) if isinstance(space, spaces.Discrete) else None
-        return Transitions(**_joined(blocks), n_actions=n_actions, discrete=n_actions is not None)  # type: ignore[arg-type]
+        rows, keys = _joined(blocks), {key for each in recordings for key in each.info_keys}
+        notes = [
+            f"No step's info held {key!r}, so that outcome is 0 throughout. It held {listed(sorted(map(str, keys)))}."
+            for key in rows.get("outcomes", ())
+            if key not in keys
+        ]
+        return Transitions(**rows, **action_arguments(space), notes=notes, checked=True)  # type: ignore[arg-type]
 
 
 def collect(
@@ -151,12 +182,13 @@ def _arrays(space: spaces.Space, obs: Any, name: str = "") -> dict[str, np.ndarr
 def _action(policy: Policy, env: gymnasium.Env, obs: Any, rng: np.random.Generator) -> Any:
     space, batch = env.action_space, as_batch(env.observation_space, obs)
     if isinstance(space, spaces.Discrete):
-        return int(space.start + draw_actions(policy.probabilities(batch, int(space.n), rng), rng)[0])
+        labels = Labels(tuple(range(space.start, space.start + space.n)), int(space.n))
+        return labels.names[draw_actions(policy.probabilities(batch, int(space.n), rng, None, labels), rng)[0]]
     shape = space.shape or ()
     return policy.actions(batch, math.prod(shape), rng).reshape(shape).astype(space.dtype)
 
 
-def _recordings(envs: Any) -> Sequence[tuple[spaces.Space, list[dict[str, Any]]]]:
+def _recordings(envs: Any) -> Sequence[Recording]:
     # Each asks first, since a failed call would kill a worker process.
     if is_a(envs, "VecEnv"):
         if envs.has_attr("recording"):

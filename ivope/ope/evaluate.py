@@ -194,8 +194,8 @@ def _summary(logs: dict[Question, Log], own: dict[Question, LogReturn | None]) -
 
 
 def _notes(log: Log, policies: Sequence[Policy], estimates: Sequence[Estimate]) -> list[str]:
-    notes = [*log.data.notes, *getattr(log, "notes", ())]
-    notes += [f"{policy.name}: {note}" for policy in policies for note in getattr(policy, "notes", ())]
+    notes = [*log.data.notes, *log.notes]
+    notes += [f"{policy.name}: {note}" for policy in policies for note in policy.notes]
     if log.dropped:
         notes.append(f"{log.dropped:,} truncated rows were dropped, because their next_obs is a reset and not a step.")
     if (limit := log.data.time_limit) and not log.returns.horizon:

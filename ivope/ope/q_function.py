@@ -9,6 +9,7 @@ import numpy as np
 from ivope.errors import InputError
 from ivope.ope.data import fields
 from ivope.ope.data.observations import Layout
+from ivope.ope.data.schema import is_frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +22,7 @@ class QFunction:
     action_shape: tuple[int, ...]
 
     def __call__(self, obs: Any, action: Any = None) -> np.ndarray:
-        batch = fields.observations("obs", obs)
-        given = Layout.of(batch)
-        if set(given.keys or ()) != set(self.layout.keys or ()) or given.size != self.layout.size:
-            raise InputError(f"Q takes a batch of observations {self.layout.describe()}, and got {given.describe()}")
-        flat = self.layout.flatten(batch)
+        flat = self.layout.encode(obs if is_frame(obs) else fields.observations("obs", obs))
         if action is None:
             if self.n_actions is None:
                 raise InputError("the actions are continuous; call q(obs, action)")

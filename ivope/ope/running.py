@@ -1,6 +1,5 @@
 """Runs each estimator on each policy, here or on an executor's workers, with the same findings either way."""
 
-import copy
 import dataclasses
 import math
 import time
@@ -15,6 +14,7 @@ from ivope import executors, progress, shipping
 from ivope.errors import InputError
 from ivope.numerics.devices import OUT_OF_MEMORY
 from ivope.numerics.isolation import isolated, seed_globals
+from ivope.ope.data.actions import Labels
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy, PolicyFailed
 from ivope.ope.data.transitions import Transitions
@@ -98,7 +98,7 @@ def _spread(
     asked = [shipping.Parcel(group, f"estimator {name!r}") for name, group in groups.items()]
     answers: Answers = {}
     log = shared.log
-    content = log.data, log.returns, log.n_actions, shared.seed, shared.device
+    content = log.data, log.returns, log.labels, shared.seed, shared.device
     with shipping.shared(executor, content) as (name, source):
         threads = torch.get_num_threads()
         tasks = [executor.submit(_task, name, source, batch, group, threads) for batch in parcels for group in asked]
@@ -122,8 +122,7 @@ def _task(
             return shipping.Parcel(_batch(shared, [policy.open() for policy in policies], methods.open()), "a fit")
 
 
-def _rebuilt(data: Transitions, returns: Return, n_actions: int | None, seed: int, device: torch.device) -> Shared:
+def _rebuilt(data: Transitions, returns: Return, labels: Labels | None, seed: int, device: torch.device) -> Shared:
     """The caller's log. It counted the actions from all the policies, and a worker sees only some."""
-    counted = copy.copy(data)
-    counted.n_actions, counted.n_actions_declared = n_actions, True
-    return Shared(dataclasses.replace(Log.of(counted, [], returns), data=data), seed, device)
+    log = Log.of(data, [], returns)
+    return Shared(dataclasses.replace(log, labels=labels, n_actions=labels and len(labels.names)), seed, device)

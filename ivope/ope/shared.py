@@ -59,7 +59,7 @@ class PreparedLog:
 
     def shared(self, log: Log, seed: int, device: torch.device) -> Shared:
         def settings(own: Shared) -> tuple:
-            return own.log.returns, own.log.n_actions, own.seed, own.device
+            return own.log.returns, own.log.labels, own.seed, own.device
 
         new = Shared(log, seed, device)
         if self.latest is None or settings(self.latest) != settings(new):

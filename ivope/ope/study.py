@@ -92,7 +92,7 @@ class Study:
     def act(self, obs: Observations, rng: np.random.Generator | None = None) -> np.ndarray:
         """The checked policy, on observations like `data.obs`: probabilities `[n, A]`, or actions `[n, k]`."""
         rng = rng or self.once("generator", lambda: np.random.default_rng(self.seed))
-        return self.log.ask(self.policy, self.log.layout.flatten(obs), rng)
+        return self.log.ask(self.policy, self.log.flat(obs), rng)
 
     @property
     def samples(self) -> bool:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ivope import InputError
+from ivope.ope.data.actions import Labels
 from ivope.ope.data.policies import CHUNK_NUMBERS, CHUNK_ROWS, Policy, draw_actions, epsilon_greedy
 
 OBS = np.array([[0.0, 1], [1, -1], [2, 3]], np.float32)
@@ -33,7 +34,7 @@ def test_every_way_of_writing_actions_gives_the_same_table(output):
     table = constant(output).probabilities(OBS, 2, RNG)
     assert table.dtype == np.float32
     assert table.tolist() == [[0, 1], [1, 0], [0, 1]]
-    assert constant(output).actions_shown(OBS, RNG) == 2
+    assert constant(output).actions_shown(OBS, RNG, None, Labels((0,), 1)).names == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def test_every_way_of_writing_actions_gives_the_same_table(output):
         ([0, 1], r"shape \(2,\) for a batch of 3"),
         (np.zeros((3, 2, 2)), r"shape \(3, 2, 2\)"),
         (None, "NoneType"),
-        (["a", "b", "c"], "not one array of numbers"),
+        (["a", "b", "c"], "the action 'a'"),
         ((np.zeros(3), None), "keep only the actions"),
     ],
 )

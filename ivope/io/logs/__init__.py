@@ -7,7 +7,7 @@ import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,7 @@ _OBJECT_READERS = {
     "BaseAlgorithm": "sb3.read_buffer",
     "MinariDataset": "minari.read_dataset",
     "NDFrame": "tables.read_frame",
+    "LazyFrame": "tables.read_table",
 }
 
 _KINDS = "a path, a replay buffer, a Minari dataset, a data frame, a dict of arrays or a sequence of dm-env timesteps"
@@ -59,7 +60,7 @@ def load(source: Any, **options: Any) -> "Transitions":
             file; a local Minari id; or a live replay buffer, Minari dataset, data frame, dict of arrays, sequence of
             dm-env timesteps or `Transitions`.
     """
-    from ivope.io.logs.steps import finish
+    from ivope.io.logs.finish import finish, repaired
     from ivope.ope.data.transitions import Transitions
 
     settings = Options.of(options)
@@ -71,8 +72,20 @@ def load(source: Any, **options: Any) -> "Transitions":
         with naming(source):
             return finish(_read_path(Path(source).expanduser(), settings), settings)
     if isinstance(source, Transitions) and all(value is None for value in options.values()):
-        return source
+        return repaired(source)
     return finish(_read_object(source, settings), settings)
+
+
+def split(source: Any, shares: float | Sequence[float] = 0.5, *, seed: int = 0) -> "list[Transitions]":
+    """Random parts of a log, each of whole episodes: to train a policy on one, and judge it on another.
+
+    Args:
+        source: `Transitions`, or anything that `load` reads.
+        shares: the first part's share of the episodes, or a size for each part.
+    """
+    from ivope.ope.data.split import split_episodes
+
+    return split_episodes(load(source), shares, seed)
 
 
 def _reader(name: str) -> Callable[..., Any]:
@@ -137,7 +150,7 @@ def _read_object(source: Any, options: Options) -> "Steps":
     if isinstance(source, Mapping):
         return _reader("columns.read_mapping")(source, options)
     if hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
-        return _reader("tables.read_table")(importlib.import_module("pyarrow").table(source), options)
+        return _reader("tables.read_table")(source, options)
     items = list(source) if isinstance(source, Iterable) else []
     if items and (is_timestep(items[0]) or (isinstance(items[0], tuple) and any(map(is_timestep, items[0])))):
         return read_timesteps(items, options)

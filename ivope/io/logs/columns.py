@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
+from ivope.io.logs.boundaries import cut_where_rows_break
+from ivope.io.logs.features import table_fields
 from ivope.io.logs.names import Choice, choose, members, unused
 from ivope.io.logs.options import Options, spelled
 from ivope.io.logs.steps import CHECKS, Steps, ends_at
 from ivope.io.tables.names import listed, plain
 from ivope.ope.data import fields
 from ivope.ope.data.observations import count, take
-from ivope.ope.data.runs import chained, group
+from ivope.ope.data.runs import group
+from ivope.ope.data.schema import to_arrow
 
 Read = Callable[[str], Any]
 
@@ -21,29 +24,55 @@ _CHECKS = CHECKS | {"start": fields.column, "step": fields.labels, "splits": fie
 
 def read_mapping(arrays: Mapping[Any, Any], options: Options) -> Steps:
     by_name = {str(key): value for key, value in arrays.items()}
-    return from_columns(list(by_name), choose(list(by_name), options), by_name.__getitem__, options)
+    plan = choose(list(by_name), options)
+
+    # Text makes it a table. Plain arrays may hold no gaps.
+    firsts = [_first_cell(by_name[name]) for name in members(plan.get("obs", []))]
+    is_table = bool(options.categorical) or any(isinstance(cell, str) for cell in firsts)
+
+    def cells(name: str) -> Any:
+        return to_arrow(by_name[name]) if np.isscalar(_first_cell(by_name[name])) else None
+
+    return from_columns(list(by_name), plan, by_name.__getitem__, options, cells if is_table else None)
 
 
-def from_columns(available: list[str], plan: dict[str, Choice], read: Read, options: Options) -> Steps:
-    """Reads the columns of `plan`, each once, and works out where episodes end."""
+def _first_cell(column: Any) -> Any:
+    cells = () if isinstance(column, Mapping) or not np.iterable(column) else column
+    return next((cell for cell in cells if cell is not None), None)
+
+
+def from_columns(
+    available: list[str], plan: dict[str, Choice], read: Read, options: Options, cells: Read | None = None
+) -> Steps:
+    """Reads the columns of `plan`, each once, and works out where episodes end.
+
+    Args:
+        read, cells: from a name to its numbers; and, for a table, to its typed cells, or None if it holds lists.
+    """
     if "start" in plan and plain(str(plan.get("terminated"))) == "isterminal" and not options.terminated:
         _refuse_flagged_states(plan)
-    found = {field: _gather(field, choice, read) for field, choice in plan.items()}
+    found = table_fields(plan, cells, options) if cells else {}
+    found |= {field: _gather(field, choice, read) for field, choice in plan.items() if field not in (*found, "extras")}
+    if not len(found["reward"]):
+        raise InputError("the log has no rows")
+    found.setdefault("obs", np.zeros((len(found["reward"]), 1), np.float32))
     markers = {field: found.pop(field, None) for field in ("start", "splits", "lengths", "step")}
     steps = Steps(**found)
     del found  # so that an array is freed when `steps` replaces it
-    rows = len(steps.reward)
-    if not rows:
-        raise InputError("the log has no rows")
+    steps.read_infos(options, available, read, cells)
     if spare := unused(available, plan):
         steps.notes.append(f"Not used: {listed(spare)}.")
-    if steps.weight is not None and not options.weight:
-        steps.notes.append(f"Rows are weighted by {plan['weight']!r}; pass '' as {spelled('weight')} to ignore it.")
+    if options.weight is None and (weights := [name for name in spare if plain(name) in ("weight", "weights")]):
+        steps.notes.append(
+            f"Rows are not weighted by {weights[0]!r}; give it as {spelled('weight')} if they should be."
+        )
+    if options.one_step:
+        return steps
 
     if markers["step"] is not None and (steps.episode is not None or options.step):
         _put_in_time_order(steps, markers, str(plan["step"]), named=bool(options.step))
     bounded = _mark_boundaries(steps, markers)
-    if count(steps.obs) > rows and steps.next_obs is None:
+    if count(steps.obs) > len(steps.reward) and steps.next_obs is None:
         _split_final_observations(steps)
     steps.check()
     _read_ends(steps, plan, bounded, options)
@@ -157,11 +186,11 @@ def _read_ends(steps: Steps, plan: dict[str, Choice], bounded: bool, options: Op
     if steps.terminated is not None and steps.done is not None:
         return
     has_boundaries = steps.episode is not None or steps.cut is not None
-    if not has_boundaries and steps.next_obs is not None and steps.initial_obs is options.initial_obs is None:
-        _cut_where_rows_break(steps)
     if steps.terminated is not None:
-        vague = plain(str(plan["terminated"])) == "terminal"
-        if options.explains_ends or (vague and not options.terminated and _ends_every_episode(steps)):
+        vague = plain(str(plan["terminated"])) == "terminal" and not (options.terminated or options.time_limit)
+        if vague:
+            cut_where_rows_break(steps, options)
+        if options.done_means or (vague and _ends_every_episode(steps)):
             steps.done, steps.terminated = steps.terminated, None
     elif steps.done is None and has_boundaries:
         steps.group_episodes()
@@ -170,10 +199,11 @@ def _read_ends(steps: Steps, plan: dict[str, Choice], bounded: bool, options: Op
         if truncated is not None:
             steps.done, steps.cut = steps.done & ~truncated, steps.done | truncated
     elif steps.done is None and steps.truncated is None:
-        if options.done_means != "truncated":
+        if options.done_means != "truncated" and not options.time_limit:
             raise InputError(
                 f"nothing marks where episodes end; name a column with {spelled('terminated')}, {spelled('done')} or "
-                f"{spelled('episode')}, or pass done_means='truncated' (--done-means truncated) if the task never ends"
+                f"{spelled('episode')}; or pass one_step=True (--one-step) if each row is a whole episode, or "
+                "done_means='truncated' (--done-means truncated) if the task never ends"
             )
         steps.done = np.zeros(len(steps.reward), dtype=bool)
 
@@ -181,15 +211,3 @@ def _read_ends(steps: Steps, plan: dict[str, Choice], bounded: bool, options: Op
 def _ends_every_episode(steps: Steps) -> bool:
     steps.group_episodes()
     return bool(steps.terminated[:-1][steps.last_rows()[:-1]].all())
-
-
-def _cut_where_rows_break(steps: Steps) -> None:
-    """Where time-outs have no flag, the only sign of one is a row that does not lead to the next."""
-    fields.check_same_shapes("next_obs", steps.next_obs, steps.obs)
-    inside = ~steps.last_rows()[:-1]
-    breaks = inside & ~chained(steps.obs, steps.next_obs)[1:]
-    if 0 < breaks.sum() <= inside.sum() / 4:
-        steps.cut = np.r_[breaks, False]
-        steps.notes.append(
-            f"Rows with no end flag that do not lead to the next row: {breaks.sum():,}. They were marked truncated."
-        )

@@ -16,7 +16,6 @@ from ivope.io.logs.episodes import flat_keys, join
 from ivope.io.logs.limits import Budget
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
-from ivope.io.pickles import is_a
 from ivope.ope.data.observations import parts
 
 _STORED = {
@@ -53,9 +52,7 @@ def read_data_folder(folder: Path, options: Options, hdf5_name: str = _HDF5_NAME
     if metadata.get("total_steps", len(steps.reward)) != len(steps.reward):
         raise InputError(f"it has {len(steps.reward):,} steps but declares {metadata['total_steps']}; copy it again")
     if "action_space" in metadata:
-        space = json.loads(metadata["action_space"])
-        steps.discrete = space["type"] == "Discrete"
-        steps.n_actions = space["n"] + space.get("start", 0) if steps.discrete else None
+        steps.declare_actions(json.loads(metadata["action_space"]))
     return steps
 
 
@@ -64,9 +61,7 @@ def read_dataset(dataset: Any, options: Options) -> Steps:
     options.refuse_columns("a Minari dataset")
     episodes = ({name: flat_keys(getattr(each, key)) for name, key in _STORED.items()} for each in dataset)
     steps = join(episodes, final_obs=True)
-    space = dataset.action_space
-    steps.discrete = is_a(space, "Discrete")
-    steps.n_actions = int(space.n + space.start) if steps.discrete else None
+    steps.declare_actions(dataset.action_space)
     return steps
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from ivope.errors import InputError
@@ -26,12 +27,12 @@ USUAL = {
     "start": ("episode_starts", "episode_start", "is_first", "starts"),
     "episode": ("episode", "episode_id", "episode_ids", "episode_index", "episodes", "eps_id", "trajectory_id"),
     "step": ("step", "t", "timestep", "time_step", "step_index"),
-    "weight": ("weight", "weights"),
     "splits": ("indices", "split_indices", "episode_ends"),
     "lengths": ("episode_lengths",),
     "initial_obs": ("initial_obs",),
 }
 _VECTORS = ("obs", "next_obs", "action")
+_INFOS = ("info", "infos")
 
 
 def members(choice: Choice) -> list[str]:
@@ -48,18 +49,41 @@ def choose(available: list[str], options: Options) -> dict[str, Choice]:
     if "obs" in plan and "step" not in options.named_columns:
         free += [name for name in members(plan["obs"]) if plain(name) in map(plain, USUAL["step"])]  # an observed clock
     for field, usual in USUAL.items():
-        if field in options.named_columns:
+        if field in options.named_columns or (options.one_step and field not in ("obs", "action", "reward")):
             continue
         choice = _twins(plan["obs"], free) if field == "next_obs" and "obs" in plan else None
         if choice := choice or _find(usual, free, field):
             plan[field] = choice
             free = unused(free, {field: choice})
     for field in ("obs", "action", "reward"):
-        if field not in plan:
+        if field not in plan and not (field == "obs" and options.one_step and options.obs is not None):
             raise InputError(
                 f"nothing is named {field!r}; name {COLUMNS[field]} with {spelled(field)}. It holds {listed(available)}"
             )
-    return plan
+    extras = [name for option, wanted in options.wanted_extras for name in extra_columns(option, wanted, available)]
+    extras += filter(None, [info_column(available, options)])
+    return plan | ({"extras": list(dict.fromkeys(extras))} if extras else {})
+
+
+def extra_columns(option: str, wanted: str, available: list[str]) -> list[str]:
+    """The column `wanted`, bare or as info.wanted; those that match a `*`; or, where several fit, wanted_LABEL."""
+    if wanted in available:
+        return [wanted]
+    exactly = _finder(available)
+    for name in (wanted, *(f"{info}{mark}{wanted}" for info in _INFOS for mark in "/._")):
+        if found := exactly(name):
+            return [found]
+    if "*" in wanted and option in ("keep", "outcomes"):
+        return [name for name in available if fnmatchcase(name, wanted)]
+    family = re.compile(rf"{re.escape(wanted)}[_. ].+", re.IGNORECASE)
+    return [name for name in available if family.fullmatch(name)] if option in ("keep", "allowed") else []
+
+
+def info_column(available: list[str], options: Options) -> str | None:
+    """The column of `info` dicts, if some extra is to be looked for there."""
+    if all(extra_columns(option, wanted, available) for option, wanted in options.wanted_extras):
+        return None
+    return next((name for name in available if plain(name) in _INFOS), None)
 
 
 def unused(available: list[str], plan: dict[str, Choice]) -> list[str]:
@@ -70,7 +94,9 @@ def unused(available: list[str], plan: dict[str, Choice]) -> list[str]:
 def _named(field: str, wanted: str | list[str], available: list[str]) -> Choice:
     if not isinstance(wanted, str):
         return [name for each in wanted for name in members(_named(field, each, available))]
-    choice = wanted if available.count(wanted) == 1 else _find([wanted], available, field)
+    choice: Choice | None = wanted if available.count(wanted) == 1 else _find([wanted], available, field)
+    if not choice and field in _VECTORS:
+        choice = [name for name in available if fnmatchcase(name, wanted)]
     if not choice:
         raise InputError(f"{spelled(field)} names {wanted!r}, but the log holds {listed(available)}")
     return choice

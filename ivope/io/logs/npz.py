@@ -15,7 +15,7 @@ from ivope.io.logs.limits import Budget
 from ivope.io.logs.names import choose, members
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
-from ivope.ope.data.transitions import HEADER, saved_arguments
+from ivope.ope.data.transitions import HEADER, saved_log
 
 
 def read_npz(path: Path, options: Options) -> Steps:
@@ -35,7 +35,7 @@ def read_npz(path: Path, options: Options) -> Steps:
         if HEADER in available:
             options.refuse_columns("a log saved by ivope")
             afford(available)
-            return Steps(**saved_arguments({name: read(name) for name in available}))
+            return Steps.of(saved_log({name: read(name) for name in available}))
         plan = choose(available, options)
         afford([name for choice in plan.values() for name in members(choice)])
         return from_columns(available, plan, read, options)

@@ -54,6 +54,7 @@ def read_buffer(buffer: Any, options: Options) -> Steps:
         steps.truncated = steps.done & (flat("timeouts") != 0)
     if shares_obs:
         steps.done &= ~steps.cut
+        steps.final_obs = steps.cut.copy()
     else:
         steps.next_obs = flat("next_observations", buffer.observation_space)
         _cut_at_resets(steps)
@@ -88,9 +89,7 @@ def _cut_at_resets(steps: Steps) -> None:
 
 
 def _restore_actions(steps: Steps, space: Any) -> None:
-    steps.discrete = is_a(space, "Discrete")
-    if steps.discrete:
-        steps.n_actions = int(space.n)
-    elif is_a(space, "Box"):
+    steps.declare_actions(space)
+    if is_a(space, "Box"):
         low, high = space.low.reshape(-1), space.high.reshape(-1)
         steps.action = low + 0.5 * (steps.action + 1.0) * (high - low)  # stored rescaled to [-1, 1]

@@ -1,5 +1,6 @@
-"""Tables whose columns have types: Parquet files, Arrow tables and data frames."""
+"""Tables as logs: text and Parquet files, Arrow tables, and pandas and Polars frames."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from ivope.errors import InputError
-from ivope.io.logs.columns import from_columns
+from ivope.io.logs.columns import Read, from_columns
 from ivope.io.logs.limits import Budget
-from ivope.io.logs.names import USUAL, Choice, choose, members
+from ivope.io.logs.names import USUAL, Choice, choose, info_column, members
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
-from ivope.io.tables import cells
+from ivope.io.tables import cells, kinds
 from ivope.io.tables.arrow import is_text, open_parquet, parquet_bytes, to_numpy
-from ivope.io.tables.names import spelled
+from ivope.io.tables.names import plain, spelled
 from ivope.io.tables.text import read_cells
 from ivope.ope.data.observations import apply, parts
+from ivope.ope.data.schema import to_arrow
 
 _BATCH_ROWS = 1 << 16
 
@@ -24,7 +26,10 @@ _BATCH_ROWS = 1 << 16
 def read_text(path: Path, options: Options) -> Steps:
     rewards = [options.reward] if options.reward else list(USUAL["reward"])
     table, separator = read_cells(path, options.encoding, Budget(options), rewards, spelled("reward"))
-    return read_table(table, options, separator)
+    # JSON has types of its own, and a delimited file has only text.
+    steps = read_table(table, options, separator if all(is_text(field.type) for field in table.schema) else None)
+    steps.used.add("encoding")
+    return steps
 
 
 def read_parquet(path: Path, options: Options) -> Steps:
@@ -32,13 +37,8 @@ def read_parquet(path: Path, options: Options) -> Steps:
         schema, rows = file.schema_arrow, file.metadata.num_rows
         plan = choose(schema.names, options)
         Budget(options).check(parquet_bytes(file, _used(plan)))
-        # Text is read whole, since ids and decimal marks are judged by the whole column.
-        text = file.read([name for name in _used(plan) if is_text(schema.field(name).type) or not rows])
-        read_text, text_names = column_reader(text, plan, options), set(text.column_names)
 
-        def read(name: str) -> Any:
-            if name in text_names:
-                return read_text(name)
+        def in_batches(name: str) -> Any:
             whole, start = None, 0
             for batch in file.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
                 piece = to_numpy(batch.column(name), name, start)
@@ -51,12 +51,19 @@ def read_parquet(path: Path, options: Options) -> Steps:
                 start += len(batch)
             return whole
 
-        return from_columns(schema.names, plan, read, options)
+        def fetch(name: str) -> Any:
+            return to_arrow(file.read([name], use_threads=False)[name])
+
+        types = {name: schema.field(name).type for name in _used(plan)}
+        return _Columns(types, fetch, plan, options, None, in_batches if rows else None).steps(schema.names)
 
 
-def read_table(table: pa.Table, options: Options, separator: str = ",") -> Steps:
+def read_table(table: Any, options: Options, separator: str | None = None) -> Steps:
+    """An Arrow table or a Polars frame. With a `separator`, its cells are the untyped text of a file."""
+    table = pa.table(table.collect() if hasattr(table, "collect") else table)
     plan = choose(table.column_names, options)
-    return from_columns(table.column_names, plan, column_reader(table, plan, options, separator), options)
+    types = {name: table[name].type for name in _used(plan)}
+    return _Columns(types, lambda name: to_arrow(table[name]), plan, options, separator).steps(table.column_names)
 
 
 def read_frame(frame: Any, options: Options) -> Steps:
@@ -67,16 +74,11 @@ def read_frame(frame: Any, options: Options) -> Steps:
     plan = choose(available, options)
     # Object columns may hold arrays of any shape, which Arrow cannot.
     nested = {name for name in _used(plan) if columns[name].dtype == object and _holds_arrays(columns[name])}
-    table = pa.table({name: _to_arrow(columns[name]) for name in _used(plan) if name not in nested})
-    read = column_reader(table, plan, options)
-    return from_columns(available, plan, lambda name: list(columns[name]) if name in nested else read(name), options)
-
-
-def _to_arrow(column: Any) -> pa.Array:
-    try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # mixed types or ids of any class: judged as text, cell by cell
-        return pa.array(column.astype("string"), from_pandas=True)
+    table = {name: to_arrow(columns[name]) for name in _used(plan) if name not in nested}
+    types = {name: column.type for name, column in table.items()}
+    return _Columns(types, table.__getitem__, plan, options, None, lists=lambda name: list(columns[name])).steps(
+        available
+    )
 
 
 def _holds_arrays(column: Any) -> bool:
@@ -84,21 +86,66 @@ def _holds_arrays(column: Any) -> bool:
     return isinstance(first, dict) or np.ndim(first) > 0
 
 
-def column_reader(table: pa.Table, plan: dict[str, Choice], options: Options, separator: str = ",") -> Any:
-    """A function from a column's name to its array."""
-    text_names = {field.name for field in table.schema if is_text(field.type)}
-    text = {name: cells.trimmed(table[name]) for name in _used(plan) if name in text_names}
-    numeric = {name: column for name, column in text.items() if name != plan.get("episode")}
-    decimal = options.decimal or cells.decimal_mark(numeric, separator)
+@dataclass
+class _Columns:
+    """Reads a table's columns, as numbers or as typed cells.
 
-    def read(name: str) -> Any:
-        if name not in text:
-            return apply(lambda part: np.require(part, requirements="W"), to_numpy(table[name], name))
-        if name == plan.get("episode"):
-            return cells.ids(text[name], name)
-        return (cells.times if name == plan.get("step") else cells.numbers)(text[name], name, decimal)
+    Attributes:
+        types, fetch: the Arrow type of each column in use, and a function that gives the column.
+        separator: that of a delimited file, or None if the table has types of its own.
+        numbers: reads a column that is not text, if there is a leaner way than through `fetch`.
+        lists: reads a column that is not in `types`.
+    """
 
-    return read
+    types: dict[str, pa.DataType]
+    fetch: Read
+    plan: dict[str, Choice]
+    options: Options
+    separator: str | None
+    numbers: Read | None = None
+    lists: Read | None = None
+
+    def __post_init__(self) -> None:
+        declared = set(map(plain, self.options.categorical))
+        self._text = {name: self.fetch(name) for name, kind in self.types.items() if is_text(kind)}
+        self._kinds = {
+            name: "text" if plain(name) in declared else kinds.kind_of(column, self.separator is None)
+            for name, column in self._text.items()
+        }
+        numeric = {
+            name: cells.trimmed(column)
+            for name, column in self._text.items()
+            if name != self.plan.get("episode") and self._kinds[name] == "number"
+        }
+        self._decimal = self.options.decimal or cells.decimal_mark(numeric, self.separator or ",")
+        self._text |= numeric
+
+    def steps(self, available: list[str]) -> Steps:
+        steps = from_columns(available, self.plan, self._read, self.options, self._cells)
+        steps.used |= {"decimal"} if self._text else set()
+        return steps
+
+    def _read(self, name: str) -> Any:
+        if name not in self.types and self.lists:
+            return self.lists(name)
+        if name == info_column(list(self.types), self.options):
+            return self.fetch(name).to_pylist()
+        if name not in self._text and self.numbers:
+            return self.numbers(name)
+        if name not in self._text:
+            return apply(lambda part: np.require(part, requirements="W"), to_numpy(self.fetch(name), name))
+        text = cells.trimmed(self._text[name])
+        if name == self.plan.get("episode"):
+            return cells.ids(text, name)
+        return (cells.times if name == self.plan.get("step") else cells.numbers)(text, name, self._decimal)
+
+    def _cells(self, name: str) -> Any:
+        if name not in self.types or pa.types.is_nested(self.types[name]) or self._kinds.get(name) == "list":
+            return None
+        if name not in self._text:
+            return self.fetch(name)
+        as_action = name in members(self.plan["action"])
+        return kinds.typed(self._text[name], name, self._kinds[name], self._decimal, self.separator is None, as_action)
 
 
 def _used(plan: dict[str, Choice]) -> list[str]:

@@ -43,6 +43,7 @@ def read_timesteps(items: list[Any], options: Options) -> Steps:
         terminated=discount == 0,
         done=last,
         cut=np.r_[np.diff(arrivals) > 1, False],
+        used={"actions"} if is_timestep(items[0]) else set(),
     )
 
 

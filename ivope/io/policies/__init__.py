@@ -9,10 +9,12 @@ from typing import Any
 from ivope.errors import InputError
 from ivope.importing import import_object, is_function_spec
 from ivope.io.pickles import is_a
+from ivope.io.policies.columns import PREFIX, ColumnPolicy
 from ivope.io.policies.functions import Adapted
 from ivope.io.policies.graphs import Graph, checked_bounds
 from ivope.io.policies.names import default_names
 from ivope.io.policies.normalisation import REMEDY, Statistics, files_named_after
+from ivope.io.policies.sklearn_models import SklearnPolicy, is_sklearn_model
 from ivope.ope.data.policies import Act, Declared, Policy, epsilon_greedy
 
 __all__ = ["load_policy", "named_policies"]
@@ -48,8 +50,12 @@ def load_policy(
     """
     if isinstance(source, Policy):
         source = source.act
+    elif isinstance(source, str) and source.startswith(PREFIX):
+        source, stochastic = ColumnPolicy(source.removeprefix(PREFIX)), False
     elif is_function_spec(source):
         source = import_object(source)
+    if is_sklearn_model(source):
+        source, stochastic = SklearnPolicy(source, stochastic), False
     act = _load(source, stochastic, trust, vecnormalize, scores, action_bounds, masks)
     return epsilon_greedy(act, epsilon) if epsilon != 0 else act
 
@@ -60,6 +66,7 @@ def named_policies(policies: Any, **options: Any) -> list[Policy]:
         names, sources = [str(name) for name in policies], list(policies.values())
     else:
         several = hasattr(policies, "__iter__") and not (callable(policies) or isinstance(policies, str))
+        several = several and not is_sklearn_model(policies)  # a forest iterates over its trees
         sources = _without_repeated_files(list(policies)) if several else [policies]
         names = default_names(sources)
     if not sources:

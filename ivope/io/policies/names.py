@@ -8,6 +8,7 @@ from typing import Any
 
 from ivope.files import readable_name
 from ivope.importing import is_function_spec
+from ivope.io.policies.columns import PREFIX
 from ivope.ope.data.policies import Declared, EpsilonGreedy, Policy
 
 
@@ -27,7 +28,7 @@ def default_names(sources: Sequence[Any]) -> list[str]:
 
 def _file_of(source: Any) -> str | None:
     if isinstance(source, str | os.PathLike):
-        return None if is_function_spec(source) else os.fspath(source)
+        return None if is_function_spec(source) or str(source).startswith(PREFIX) else os.fspath(source)
     return source.path if isinstance(source, Declared) else None
 
 

@@ -14,6 +14,7 @@ from ivope.io.tables.names import spelled
 _WORDS = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
 _BLANKS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-"]
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+CURRENCY = "[$\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}\N{INDIAN RUPEE SIGN}]"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -33,8 +34,9 @@ def decimal_mark(columns: dict[str, Any], separator: str) -> str:
     proofs: dict[str, str] = {}
     doubts: dict[str, str] = {}
     for name, column in columns.items():
-        for mark in ".,":
+        for mark in (mark for mark in ".," if mark not in proofs):
             marked = column.filter(pc.and_not(pc.match_substring(column, mark), pc.starts_with(column, "[")))
+            marked = pc.replace_substring_regex(marked, rf"\s*{CURRENCY}\s*", "")
             decimals = _matches(marked, rf"^[^a-zA-Z]*\{mark}\d+([eE][+-]?\d+)?$")
             grouped = _matches(marked, rf"^[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+$")
             for found, rows in ((proofs, decimals & ~grouped), (doubts, grouped)):
@@ -52,14 +54,21 @@ def decimal_mark(columns: dict[str, Any], separator: str) -> str:
     return "."
 
 
-def numbers(column: Any, name: str, decimal: str) -> np.ndarray:
-    """[n], or [n, k] for cells such as "[0.1, 0.2]". Integers if every cell is written as one."""
+def numbers(column: Any, name: str, decimal: str, gaps: bool = False) -> np.ndarray:
+    """[n], or [n, k] for cells such as "[0.1, 0.2]". Integers if every cell is written as one.
+
+    With `gaps`, a blank cell is NaN and not an error.
+    """
     if len(column) and column[0].as_py().startswith("["):
         return _vectors(column, name)
     if decimal == "." and (values := _cast(column)) is not None:
         return values
+    if gaps and (empty := np.asarray(blank(column))).any():
+        return np.where(empty, np.nan, numbers(pc.if_else(empty, "0", column), name, decimal))
     _refuse_blanks(column, name)
     text = pc.replace_substring(pc.utf8_lower(column), "\N{MINUS SIGN}", "-")
+    if sign := re.search(CURRENCY, text[int(_matches(text, CURRENCY).argmax())].as_py()):  # one currency throughout
+        text = pc.replace_substring_regex(text, rf"\s*[{sign[0]}]\s*", "")
     words = pc.index_in(text, pa.array(list(_WORDS), text.type))
     text = pc.coalesce(pa.array(list(_WORDS.values()), text.type).take(words), text)
     thousands = f"[{re.escape(_OTHER_MARK[decimal])} '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"

@@ -17,4 +17,5 @@ def listed(names: Iterable[str], most: int = 20) -> str:
 
 def spelled(option: str) -> str:
     """An option as both Python and the command line spell it, for messages."""
-    return f"{option}= (--{option.replace('_', '-')})"
+    flag = "outcome" if option == "outcomes" else option.replace("_", "-")
+    return f"{option}= (--{flag})"

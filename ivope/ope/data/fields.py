@@ -8,8 +8,6 @@ import numpy as np
 from ivope.errors import InputError
 from ivope.ope.data.observations import Layout, Observations, apply, chunks, parts
 
-MAX_ACTIONS = 65_536
-
 
 def first_bad_row(array: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray]) -> int | None:
     """The first row with an element for which `is_bad` holds. Works in chunks, to bound memory."""
@@ -71,6 +69,14 @@ def flags(name: str, value: Any) -> np.ndarray:
     array = column(name, value)
     if array.dtype != bool and (row := first_bad_row(array, lambda part: (part != 0) & (part != 1))) is not None:
         raise InputError(f"{name} must be true or false (1 or 0), but row {row} holds {array[row]}")
+    return array.astype(bool, copy=False)
+
+
+def masks(name: str, value: Any) -> np.ndarray:
+    """bool [n, actions]."""
+    array = numbers(name, value)
+    if array.ndim != 2 or first_bad_row(array, lambda part: (part != 0) & (part != 1)) is not None:
+        raise InputError(f"{name} must hold true or false (1 or 0) for each row and action, but has {array[:1]}")
     return array.astype(bool, copy=False)
 
 
@@ -168,41 +174,3 @@ def start_states(value: Any, obs: Observations) -> Observations:
     if len(lengths) > 1 or lengths == {0}:
         raise InputError("initial_obs must hold at least one start state, and as many under each key")
     return apply(cast, obs, starts)
-
-
-def actions(value: Any, n_actions: int | None, discrete: bool | None) -> tuple[np.ndarray, int | None]:
-    """The actions, as int64 [n] or float [n, k], and how many there are to choose from (None if continuous)."""
-    array = numbers("action", value)
-    one_column = array.size == len(array)
-    if n_actions is not None:
-        if isinstance(n_actions, bool) or not isinstance(n_actions, int | np.integer) or n_actions < 1:
-            raise InputError(f"n_actions (--n-actions) must be a positive whole number, not {n_actions!r}")
-        if discrete is not None and not discrete:
-            raise InputError(
-                "n_actions (--n-actions) is for discrete actions; drop it or discrete=False (--continuous)"
-            )
-        discrete = True
-    if discrete is None:
-        discrete = one_column and first_bad_row(array, _is_no_index) is None
-    if not discrete:
-        return floats(array.reshape(len(array), -1)), None
-    if not one_column:
-        raise InputError(f"discrete actions must be one column, but action has shape {array.shape}")
-    array = array.reshape(len(array))
-    if (row := first_bad_row(array, _is_no_index)) is not None:
-        raise InputError(f"discrete actions must be whole numbers from 0, but action holds {array[row]} at row {row}")
-    shown = int(array.max()) + 1
-    if n_actions is not None and shown > n_actions:
-        row = int((array >= n_actions).argmax())
-        raise InputError(f"action holds {array[row]} at row {row}, but n_actions (--n-actions) is {n_actions}")
-    total = int(n_actions or shown)
-    if total > MAX_ACTIONS:
-        raise InputError(
-            f"action implies {total:,} discrete actions, and the limit is {MAX_ACTIONS:,}; number them from 0, "
-            "or pass discrete=False (--continuous) if they are amounts"
-        )
-    return array.astype(np.int64, copy=False), total
-
-
-def _is_no_index(values: np.ndarray) -> np.ndarray:
-    return (values < 0) | (values != np.floor(values)) if values.dtype.kind == "f" else values < 0

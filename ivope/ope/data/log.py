@@ -9,36 +9,42 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
-from ivope.iv import Points, Remembers, Term
-from ivope.ope.data.observations import Layout, parts, take
+from ivope.ope.data.actions import MAX_EVALUATED, Labels
+from ivope.ope.data.clock import hidden_steps
+from ivope.ope.data.observations import Layout, Observations, count, parts, same, take
 from ivope.ope.data.policies import Policy, PolicyFailed
 from ivope.ope.data.resets import reset_rows
 from ivope.ope.data.runs import chained
 from ivope.ope.data.transitions import Transitions
 from ivope.ope.returns import Return
 
-# Limits on rows x columns, which keep each working array within 4 GB.
-MAX_NUMBERS = 10**9
-MAX_ACTIONS = 2000
+MAX_NUMBERS = 10**9  # rows x columns, which keeps each working array within 4 GB
 
 
 @dataclass(frozen=True, eq=False)
-class Log(Remembers):
-    """The rows that count. A terminal row's `next_obs` is its `obs`, as nothing may depend on it.
+class Log:
+    """The rows that count, with flat observations as `layout` lays them out. Its arrays may be shared: never write.
 
-    `n_actions` is None for continuous actions. `weight` has mean 1. `episode` numbers each row's run, and
-    `start_episode` each start state's, where that is known.
+    Attributes:
+        n_actions, labels: None for continuous actions. They include those that only some policy takes.
+        next_obs: for a terminal row, its `obs`, as nothing may depend on it.
+        weight: has mean 1. Copies of an episode are left out, and add to its weight.
+        episode, start_episode: each row's run, and each start state's where that is known.
+        borrowed: the rows whose `next_obs` is that of a like row, and so says nothing new about the dynamics.
+        notes: what was changed or assumed, beyond the notes of `data`.
     """
 
     data: Transitions
     returns: Return
     layout: Layout
     n_actions: int | None
+    labels: Labels | None
     obs: np.ndarray
     action: np.ndarray
     reward: np.ndarray
     next_obs: np.ndarray
     terminated: np.ndarray
+    borrowed: np.ndarray
     weight: np.ndarray
     episode: np.ndarray
     start_obs: np.ndarray
@@ -48,20 +54,26 @@ class Log(Remembers):
     propensity: np.ndarray | None
     segments: list[Any]
     start_segment: np.ndarray | None
+    notes: tuple[str, ...]
 
     @classmethod
     def of(cls, data: Transitions, policies: Sequence[Policy], returns: Return) -> "Log":
         for policy in policies:
             policy.check(data)
-        layout, n_actions = Layout.of(data.obs), _count_actions(data, policies)
-        _check_size(len(data), layout.size, n_actions or 1)
-        resets = reset_rows(data)
-        counts = ~resets if data.weight is None else ~resets & (data.weight > 0)
-        rows = slice(None) if counts.all() else counts
-        obs, next_obs = layout.flatten(take(data.obs, rows)), layout.flatten(take(data.next_obs, rows))
+        step = hidden_steps(data)
+        layout = replace(data.layout, clock=step is not None)
+        _check_size(len(data), layout.size, data.n_actions or 1)
+        resets, copies = reset_rows(data), np.bincount(data.originals, minlength=len(data.originals))
+        weight = copies[data.episode_index] * ~resets * (1.0 if data.weight is None else _scaled(data.weight))
+        rows = slice(None) if weight.all() else np.flatnonzero(weight)
+        obs, next_obs, start_obs = _flat_states(data, layout, rows, step)
         terminated = data.terminated[rows]
-        next_obs[terminated] = obs[terminated]
-        weight = np.ones(len(obs)) if data.weight is None else data.weight[rows] / np.float64(data.weight[rows].max())
+        labels = _actions_taken(data, layout, policies, [start_obs, next_obs[~terminated]])
+        n_actions = None if labels is None else len(labels.names)
+        _check_size(len(data), layout.size, n_actions or 1)
+        for policy in policies if layout.masked else ():
+            with suppress(PolicyFailed):
+                policy.check_allowed(obs, layout, labels)
         segments, start_segment = np.zeros(0), None
         if data.start_segments is not None:
             segments, start_segment = np.unique(data.start_segments, return_inverse=True)
@@ -70,20 +82,23 @@ class Log(Remembers):
             returns=returns.on(terminated, int(data.runs.lengths.max())),
             layout=layout,
             n_actions=n_actions,
+            labels=labels,
             obs=obs,
             action=data.action[rows],
             reward=data.reward[rows].astype(np.float64),
             next_obs=next_obs,
             terminated=terminated,
-            weight=weight / weight.mean(),
+            borrowed=data.borrowed[rows],
+            weight=weight[rows] / weight[rows].mean(),
             episode=data.episode_index[rows],
-            start_obs=layout.flatten(data.start_obs),
-            start_episode=None if data.start_rows is None else data.episode_index[data.start_rows],
+            start_obs=start_obs,
+            start_episode=None if data.start_rows is None else data.originals,
             dropped=int(resets.sum()),
             outcomes={name: values[rows].astype(np.float64) for name, values in data.outcomes.items()},
             propensity=None if data.propensity is None else data.propensity[rows].astype(np.float64),
             segments=segments.tolist(),
             start_segment=start_segment,
+            notes=tuple(notes_on(data, step)),
         )
 
     def __len__(self) -> int:
@@ -106,12 +121,17 @@ class Log(Remembers):
     def _with(self, **changes: Any) -> "Log":
         """A copy that shares what has been computed from the states and actions."""
         log = replace(self, **changes)
-        vars(log).update({name: vars(self)[name] for name in ("successor", "pixels", "logged") if name in vars(self)})
+        vars(log).update({name: vars(self)[name] for name in ("successor", "pixels") if name in vars(self)})
         return log
 
     @property
     def gamma(self) -> float:
         return self.returns.gamma
+
+    @property
+    def action_labels(self) -> list[Any] | None:
+        """What each discrete action is called."""
+        return None if self.labels is None else list(self.labels.names)
 
     @cached_property
     def signals(self) -> np.ndarray:
@@ -121,6 +141,8 @@ class Log(Remembers):
     @cached_property
     def successor(self) -> np.ndarray:
         """The row that goes on from each row, or -1 where none is known to."""
+        if self.terminated.all():
+            return np.full(len(self), -1)
         order = np.argsort(self.episode, kind="stable")
         before, after = order[:-1], order[1:]
         linked = (self.episode[before] == self.episode[after]) & ~self.terminated[before]
@@ -148,53 +170,90 @@ class Log(Remembers):
         for part in parts(self.data.obs).values():
             grid = part.ndim > 2 and sorted(part.shape[1:])[-2] >= 5
             marks.append(np.full(part[0].size, grid and (part.dtype == np.uint8 or 0 <= part.min() <= part.max() <= 1)))
-        return np.concatenate(marks)
+        return np.pad(np.concatenate(marks), (0, self.layout.size - self.layout.observed))
 
-    def term(self, obs: np.ndarray, action: np.ndarray) -> Term:
-        """Q(obs, action): Q has an output for each discrete action, and takes a continuous one as input."""
-        if self.n_actions is None:
-            points = Points(
-                np.concatenate([obs, action], 1, dtype=obs.dtype), np.pad(self.pixels, (0, action.shape[1]))
-            )
-            return Term(points, np.ones((len(obs), 1), np.float32))
-        chosen = np.zeros((len(obs), self.n_actions), np.float32)
-        chosen[np.arange(len(obs)), action] = 1
-        return Term(Points(obs, self.pixels), chosen)
-
-    def choice_term(self, obs: np.ndarray, choice: np.ndarray) -> Term:
-        """The mean of Q at `obs` under what `ask` returned."""
-        return self.term(obs, choice) if self.n_actions is None else Term(Points(obs), choice)
-
-    @cached_property
-    def logged(self) -> Term:
-        """Q(s, a) for each row."""
-        return self.term(self.obs, self.action)
-
-    def ask(self, policy: Policy, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def ask(self, policy: Policy, obs: np.ndarray, rng: np.random.Generator, dtype: type = np.float32) -> np.ndarray:
         """The policy at flat observations: probabilities `[n, A]`, or continuous actions `[n, k]`."""
         if self.n_actions is None:
-            return policy.actions(self.layout.restore(obs), self.action.shape[1], rng)
-        return policy.probabilities(self.layout.restore(obs), self.n_actions, rng)
+            return policy.actions(obs, self.action.shape[1], rng, self.layout)
+        return policy.probabilities(obs, self.n_actions, rng, self.layout, self.labels, dtype)
+
+    def flat(self, obs: Any) -> np.ndarray:
+        """Observations in the form of `data.obs`, or a frame, as `ask` takes them.
+
+        The allowed actions and kept columns are those of the rows that hold the observations, or of the most like.
+        """
+        data, flat = self.data, self.layout.encode(obs)
+        if data.allowed is None and data.kept is None:
+            return flat
+        batch = self.layout.restore(flat)
+
+        def equals(logged: Observations) -> bool:
+            return count(logged) == len(flat) and bool(same(logged, batch).all())
+
+        rows = slice(None) if equals(data.obs) else data.next_rows if equals(data.next_obs) else data.rows_like(batch)
+        return _flat(data, self.layout, batch, rows, 0)
 
 
-def _count_actions(data: Transitions, policies: Sequence[Policy]) -> int | None:
-    if data.n_actions is None or data.n_actions_declared:
-        return data.n_actions
-    # Every row is asked, as a policy may take an unlogged action only rarely.
-    batches = [data.start_obs] if data.terminated.all() else [data.start_obs, take(data.next_obs, ~data.terminated)]
-    shown = [data.n_actions]
-    for policy in policies:
+def notes_on(data: Transitions, step: np.ndarray | None) -> list[str]:
+    """What evaluation makes of copies, and of a deadline that `hidden_steps` found."""
+    notes = []
+    if copies := int((data.originals != np.arange(len(data.originals))).sum()):
+        notes.append(
+            f"Episodes that are exact copies of others: {copies:,} of {len(data.originals):,}. They add weight to "
+            "their originals, and no certainty."
+        )
+    if step is not None:
+        notes.append(
+            f"Every episode that reaches step {step.max() + 1:,} terminates there, and no column tells the step, so "
+            "the step was added to the state. Policies do not see it."
+        )
+    return notes
+
+
+def _scaled(weight: np.ndarray) -> np.ndarray:
+    return weight / np.float64(weight.max())
+
+
+def _flat(data: Transitions, layout: Layout, obs: Observations, rows: Any, step: Any) -> np.ndarray:
+    """`obs`, with the allowed actions and kept columns of `rows`."""
+    allowed = 1 if data.allowed is None else data.allowed[rows]
+    return layout.flatten(obs, allowed, step, None if data.kept is None else data.kept.values[rows])
+
+
+def _flat_states(data: Transitions, layout: Layout, rows: Any, step: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """The flat obs and next_obs of `rows`, and the start states. In a one-step log, all three are one array."""
+    by_row = data.allowed is not None or data.kept is not None
+    now = 0 if step is None else step[rows]
+    obs = next_obs = _flat(data, layout, take(data.obs, rows), rows, now)
+    if not (terminated := data.terminated[rows]).all():
+        next_obs = _flat(data, layout, take(data.next_obs, rows), data.next_rows[rows] if by_row else None, now + 1)
+        next_obs[terminated] = obs[terminated]
+    if data.start_obs is data.obs and len(obs) == len(data):
+        return obs, next_obs, obs
+    starts = data.rows_like(data.start_obs) if by_row and data.start_rows is None else data.start_rows
+    return obs, next_obs, _flat(data, layout, data.start_obs, starts, 0)
+
+
+def _actions_taken(
+    data: Transitions, layout: Layout, policies: Sequence[Policy], batches: list[np.ndarray]
+) -> Labels | None:
+    """The log's discrete actions, and any more that a policy takes. Every row is asked, as that may be rare."""
+    if data.action_labels is None:
+        return None
+    labels = Labels(tuple(data.action_labels), len(data.action_labels))
+    for policy in () if data.n_actions_declared or layout.masked else policies:
         with suppress(PolicyFailed):  # reported when the policy is evaluated
             for obs in batches:
-                shown.append(policy.actions_shown(obs, np.random.default_rng(0)))
-    return max(shown)
+                labels = policy.actions_shown(obs, np.random.default_rng(0), layout, labels)
+    return labels
 
 
 def _check_size(rows: int, width: int, n_actions: int) -> None:
-    if n_actions > MAX_ACTIONS:
+    if n_actions > MAX_EVALUATED:
         raise InputError(
-            f"there are {n_actions:,} discrete actions, and the limit is {MAX_ACTIONS:,}; number them from 0 with "
-            "no gaps, or load the log with discrete=False if they are amounts"
+            f"there are {n_actions:,} discrete actions, and the limit is {MAX_EVALUATED:,}; if they are ids with "
+            "gaps, load the log with discrete=True (--discrete); if amounts, with discrete=False (--continuous)"
         )
     if rows * max(width, n_actions) > MAX_NUMBERS:
         raise InputError(

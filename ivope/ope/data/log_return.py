@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.ope.data.observations import count, row_codes, take
 from ivope.ope.data.transitions import Transitions
 from ivope.ope.returns import Return
 
@@ -65,9 +64,9 @@ def log_return(
     """
     returns = returns.on(data.terminated, int(data.runs.lengths.max()))
     gamma, signal = returns.gamma, data.reward if values is None else values
-    run_weight = _run_weights(data)
+    run_weight = np.bincount(data.originals, data.start_weights, len(data.originals))  # copies add to their original
     if episodes is not None:
-        run_weight = run_weight * (np.bincount(episodes, minlength=len(run_weight)) > 0)
+        run_weight *= np.bincount(data.originals[episodes], minlength=len(run_weight)) > 0
     if data.runs.broken_share > _MOST_BROKEN or not run_weight.any():
         return None
     episode_ids = np.flatnonzero(run_weight)
@@ -116,18 +115,6 @@ def _geometric_sum(decay: float, steps: float) -> tuple[float, float]:
     last = max(0.0, 1 - decay) ** (steps - 1)
     total = (1 - last * (1 - decay)) / decay
     return total, ((steps * last if last else 0.0) - total) / decay
-
-
-def _run_weights(data: Transitions) -> np.ndarray:
-    """For each run, a weight that makes the runs' first states a sample of the start states. 0 leaves it out."""
-    runs = data.runs
-    if data.initial_obs is None:
-        return np.ones(len(runs.starts))
-    starts, state = count(data.initial_obs), row_codes(data.initial_obs, take(data.obs, runs.rows(runs.starts)))
-    wanted, found = (np.bincount(part, minlength=state.max() + 1) for part in (state[:starts], state[starts:]))
-    if wanted[found > 0].sum() < starts / 2:
-        return np.zeros(len(runs.starts))
-    return wanted[state[starts:]] / found[state[starts:]]
 
 
 def _records(

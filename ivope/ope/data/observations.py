@@ -1,11 +1,15 @@
 """Batches of observations: one array [n, ...], or a dict of such arrays."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from ivope.errors import InputError
+from ivope.numerics.hashing import fingerprints
+from ivope.ope.data.schema import Schema, cast, is_frame
 
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
 
@@ -54,19 +58,34 @@ def same(left: Observations, right: Observations) -> np.ndarray:
     return equal
 
 
-def row_codes(*batches: Observations) -> np.ndarray:
-    """A number for each row of the batches in turn, the same for equal rows."""
-    flat = np.concatenate([Layout.of(batches[0]).flatten(batch) for batch in batches]) + 0.0  # -0.0 has other bytes
-    return np.unique(np.ascontiguousarray(flat).view(f"V{flat[0].nbytes}").ravel(), return_inverse=True)[1]
+def row_hashes(*batches: Observations) -> np.ndarray:
+    """uint64 [n]: a hash of what the batches hold in each row."""
+    hashes = np.zeros(count(batches[0]), np.uint64)
+    for part in (part for batch in batches for part in parts(batch).values()):
+        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + fingerprints(part.reshape(len(part), -1))
+    return hashes
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The keys, shapes and dtypes of one observation, which map it to a flat vector and back."""
+    """Maps an observation to a flat vector and back.
 
-    keys: tuple[str, ...] | None  # None for a plain array
+    The vector is the observation's own numbers, then a 0 or 1 for each action if only some are allowed, then the step
+    if the state needs a clock, then the kept columns. A policy is shown only the first of these.
+
+    Attributes:
+        keys, shapes, dtypes: those of the observation's arrays. `keys` is None for a plain array.
+        schema: the columns, if the observation is a row of a table.
+        masked: the number of actions, if the log says which are allowed; else 0.
+    """
+
+    keys: tuple[str, ...] | None
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
+    schema: Schema | None = None
+    masked: int = 0
+    clock: bool = False
+    kept: Schema | None = None
 
     @classmethod
     def of(cls, obs: Observations) -> "Layout":
@@ -75,51 +94,100 @@ class Layout:
         return cls(keys, tuple(part.shape[1:] for part in arrays), tuple(part.dtype for part in arrays))
 
     @property
+    def observed(self) -> int:
+        """How many flat columns hold the observation itself."""
+        return sum(math.prod(shape) for shape in self.shapes)
+
+    @property
+    def state_size(self) -> int:
+        """How many flat columns describe the state. They come first."""
+        return self.observed + self.masked + self.clock
+
+    @property
     def size(self) -> int:
         """The length of a flat observation."""
-        return sum(math.prod(shape) for shape in self.shapes)
+        return self.state_size + (len(self.kept.levels) if self.kept else 0)
 
     @property
     def levels(self) -> np.ndarray:
         """For each flat column, how many category codes it holds. 0 is a number."""
-        return np.zeros(self.size, int)
+        own = self.schema.levels if self.schema else np.zeros(self.observed, int)
+        return np.r_[own, np.zeros(self.masked + self.clock, int), self.kept.levels if self.kept else own[:0]]
 
     @property
     def features(self) -> np.ndarray:
         """Which flat columns describe the state. The others only carry what a policy reads."""
-        return np.ones(self.size, bool)
+        return np.arange(self.size) < self.state_size
 
-    def flatten(self, obs: Observations) -> np.ndarray:
+    @property
+    def hands_frames(self) -> bool:
+        """Whether a policy gets a pandas frame, as it does where an array could not hold the table."""
+        return self.schema is not None and not self.schema.numeric
+
+    def flatten(self, obs: Observations, allowed: Any = 1, step: Any = 0, kept: np.ndarray | None = None) -> np.ndarray:
         """A new array [n, size]: float32 if that holds every value of the dtypes, else float64."""
+        rows = count(obs)
         columns = [
-            parts(obs)[key].reshape(count(obs), math.prod(shape))
+            parts(obs)[key].reshape(rows, math.prod(shape))
             for key, shape in zip(self.keys or ("",), self.shapes, strict=True)
         ]
-        return np.concatenate(columns, axis=1, dtype=np.result_type(np.float32, *self.dtypes))
+        columns += [np.broadcast_to(allowed, (rows, self.masked))] if self.masked else []
+        columns += [np.broadcast_to(step, rows)[:, None]] if self.clock else []
+        dtypes = list(self.dtypes)
+        if self.kept:
+            columns.append(np.zeros((rows, len(self.kept.levels)), np.float32) if kept is None else kept)
+            dtypes.append(columns[-1].dtype)
+        return np.concatenate(columns, axis=1, dtype=np.result_type(np.float32, *dtypes))
+
+    def encode(self, obs: Any) -> np.ndarray:
+        """A caller's batch, as arrays or a frame, made flat: at step 0, with every action allowed."""
+        if self.schema and is_frame(obs) and (self.hands_frames or set(self.schema.names) <= set(obs.columns)):
+            return self.flatten(self.schema.encode(obs))
+        batch = {key: np.asarray(part) for key, part in obs.items()} if isinstance(obs, Mapping) else np.asarray(obs)
+        if not all(
+            part.ndim and part.dtype.kind in "biuf" and np.isfinite(part).all() for part in parts(batch).values()
+        ):
+            raise InputError(f"the observations must be a batch of {self.describe()}, with no NaN or infinity")
+        given = Layout.of(batch)
+        if set(given.keys or ()) != set(self.keys or ()) or given.size != self.observed:
+            raise InputError(f"the observations must be a batch of {self.describe()}, and got {given.describe()}")
+        return self.flatten(batch)
 
     def restore(self, flat: np.ndarray) -> Observations:
-        """Undoes `flatten`. Integer and bool columns are rounded, and clipped to their dtype."""
+        """A copy of the observations in `flat`, as the log holds them. Integer and bool columns are rounded."""
         arrays, start = [], 0
         for shape, dtype in zip(self.shapes, self.dtypes, strict=True):
             stop = start + math.prod(shape)
-            arrays.append(_cast(flat[:, start:stop], dtype).reshape(len(flat), *shape))
+            arrays.append(cast(flat[:, start:stop], dtype).reshape(len(flat), *shape))
             start = stop
         return arrays[0] if self.keys is None else dict(zip(self.keys, arrays, strict=True))
 
+    def shown(self, flat: np.ndarray) -> Any:
+        """What a policy is handed."""
+        return self.frame(flat) if self.hands_frames else self.restore(flat)
+
+    def frame(self, flat: np.ndarray, names: Sequence[str] | None = None) -> Any:
+        """A pandas frame of the observation's columns, or of `names`, which may include kept ones."""
+        import pandas as pd
+
+        columns = self.schema.restore(flat, names) if self.schema else {}
+        if names is not None:
+            columns |= self.kept.restore(flat[:, self.state_size :], set(names) - set(columns)) if self.kept else {}
+            columns = {name: columns[name] for name in names}
+        return pd.DataFrame(columns, copy=False)
+
+    def allowed(self, flat: np.ndarray) -> np.ndarray | None:
+        """bool [n, actions], if the log says which are allowed. An invented state that allows none allows all."""
+        if not self.masked:
+            return None
+        allowed = flat[:, self.observed : self.observed + self.masked] > 0.5
+        return allowed | ~allowed.any(axis=1, keepdims=True)
+
     def describe(self) -> str:
-        """Such as `float32 [4]`, or `{goal: int64 scalar, image: uint8 [8, 8]}`."""
+        """Such as `float32 [4]`, `{goal: int64 scalar, image: uint8 [8, 8]}` or `a table of age, city (9 labels)`."""
+        if self.schema and self.hands_frames:
+            return f"a table of {self.schema.describe()}"
         kinds = [f"{dtype} {list(shape) or 'scalar'}" for shape, dtype in zip(self.shapes, self.dtypes, strict=True)]
         if self.keys is None:
             return kinds[0]
         return "{" + ", ".join(f"{key}: {kind}" for key, kind in zip(self.keys, kinds, strict=True)) + "}"
-
-
-def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype.kind == "b":
-        return values > 0.5
-    if dtype.kind == "f":
-        return values.astype(dtype, order="C")
-    limits = np.iinfo(dtype)
-    # The largest 64-bit integers round up as floats, and would overflow the cast.
-    top = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)
-    return np.rint(values, dtype=np.float64).clip(limits.min, top).astype(dtype, order="C")

@@ -2,15 +2,15 @@
 
 import contextlib
 import inspect
-import math
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ivope.errors import InputError
-from ivope.ope.data.observations import Observations, count, parts
+from ivope.ope.data.actions import MAX_ACTIONS, Labels, distinct
+from ivope.ope.data.observations import Layout, Observations, apply, count, take
 from ivope.ope.data.transitions import Transitions
 
 Act = Callable[..., Any]
@@ -32,123 +32,224 @@ class Declared:
     gamma: float | None = None
     path: str | None = None
     discrete: bool | None = None
-    n_actions: int | None = None
+    n_actions: int | None = None  # if given, the whole numbers that it returns are positions, and never labels
+    notes: tuple[str, ...] = ()
+    logged_only = False
 
     __call__: Act
 
     def check(self, data: Transitions) -> None:
         """Raises `InputError` if the log shows that the policy was loaded wrongly."""
 
+    def view(self, layout: Layout, flat: np.ndarray) -> Any:
+        """What it is called on, from flat observations."""
+        return layout.shown(flat)
+
+
+class _Output(NamedTuple):
+    """A policy's answer for a chunk of rows."""
+
+    rows: slice
+    values: np.ndarray
+    columns: list[Any] | None  # their names, if it returned a frame
+    allowed: np.ndarray | None
+
 
 class Policy:
-    """A named callable, which is handed copies of the observations in bounded chunks and whose output is checked."""
+    """A named callable, which is handed copies of the observations in bounded chunks and whose output is checked.
+
+    Its methods take observations as the log holds them or, with a `layout`, flat ones.
+    """
 
     def __init__(self, name: str, act: Act) -> None:
         if not callable(act):
             raise InputError(f"policy {name!r} is a {type(act).__name__}; give a callable on a batch of observations")
         self.name = name
-        self.logged_only = False  # whether it can be asked only about observations that the log holds
         self.act = act
         self._declared = act if isinstance(act, Declared) else Declared()
-        self.gamma = self._declared.gamma
-        self.path = self._declared.path
+        self.gamma, self.path, self.notes = self._declared.gamma, self._declared.path, self._declared.notes
         # Exploration is mixed in here, because only the log may know how many actions there are.
         self._epsilon, self._inner = (act.epsilon, act.act) if isinstance(act, EpsilonGreedy) else (0.0, act)
-        self._takes_rng = takes_rng(self._inner)
+        self._known = self._inner if isinstance(self._inner, Declared) else Declared()
+        self.logged_only = self._known.logged_only  # whether it can be asked only about rows that the log holds
+        self._takes_rng, self._takes_allowed = takes_rng(self._inner), takes(self._inner, "allowed")
         self._answered = False
 
     def __repr__(self) -> str:
         return f"Policy({self.name!r})"
 
     def check(self, data: Transitions) -> None:
-        """Refuses a checkpoint that only the log shows to be unusable, such as one that lacks its statistics."""
-        if isinstance(self._inner, Declared):
-            self._inner.check(data)
+        """Refuses a policy that only the log shows to be unusable, such as a checkpoint that lacks its statistics."""
+        self._known.check(data)
+        self.logged_only |= self._known.logged_only
 
-    def probabilities(self, obs: Observations, n_actions: int, rng: np.random.Generator) -> np.ndarray:
-        """The chance of each discrete action, float32 [n, n_actions]."""
+    def check_allowed(self, obs: np.ndarray, layout: Layout, labels: Labels | None) -> None:
+        """Refuses a policy that has no allowed action to take on some logged row."""
+        for output in self._outputs(obs, np.random.default_rng(0), layout):
+            table = np.zeros((len(output.values), layout.masked), np.float32)
+            self._fill(table, output, labels)
+            if (stuck := ~(table * output.allowed).any(axis=1)).any():
+                raise self._error(
+                    f"takes only actions that are not allowed at row {output.rows.start + stuck.argmax()}; give it a "
+                    "parameter `allowed`, which gets a bool array [n, actions], or return probabilities"
+                )
+
+    def probabilities(
+        self,
+        obs: Observations,
+        n_actions: int,
+        rng: np.random.Generator,
+        layout: Layout | None = None,
+        labels: Labels | None = None,
+        dtype: type = np.float32,
+    ) -> np.ndarray:
+        """The chance of each discrete action, [n, n_actions]. Only allowed actions get any."""
         self._require_kind(discrete=True)
         if self._declared.n_actions not in (None, n_actions):
             raise self._error(f"takes {self._declared.n_actions} actions, but the log has {n_actions}")
-        table = np.zeros((count(obs), n_actions), np.float32)
-        for start, output in self._outputs(obs, rng):
-            rows = table[start : start + len(output)]
-            if output.ndim == 2 and (output.shape[1] > 1 or (n_actions == 1 and output.all())):
-                rows[:] = self._normalised(output, n_actions, start)
-            else:
-                rows[np.arange(len(rows)), self._indices(output, n_actions, start)] = 1
-        if self._epsilon:
-            table *= 1 - self._epsilon
-            table += self._epsilon / n_actions
+        table = np.zeros((count(obs), n_actions), dtype)
+        for output in self._outputs(obs, rng, layout):
+            rows, uniform = table[output.rows], 1 / n_actions
+            self._fill(rows, output, labels)
+            if output.allowed is not None:
+                uniform = output.allowed / output.allowed.sum(axis=1, keepdims=True)
+                rows *= output.allowed
+                totals = rows.sum(axis=1, keepdims=True)  # 0 only in an invented state
+                rows[:] = np.where(totals > 0, rows / np.where(totals > 0, totals, 1), uniform)
+            if self._epsilon:
+                rows += self._epsilon * (uniform - rows)
         return table
 
-    def actions(self, obs: Observations, size: int, rng: np.random.Generator) -> np.ndarray:
+    def actions(
+        self, obs: Observations, size: int, rng: np.random.Generator, layout: Layout | None = None
+    ) -> np.ndarray:
         """One continuous action for each row, float32 [n, size]."""
         self._require_kind(discrete=False)
         actions = np.empty((count(obs), size), np.float32)
-        for start, output in self._outputs(obs, rng):
-            if output.size != len(output) * size:
+        for rows, values, *_ in self._outputs(obs, rng, layout):
+            if values.size != len(values) * size or values.dtype == object:
+                returned = "text" if values.dtype == object else f"shape {values.shape}"
                 raise self._error(
-                    f"returned shape {output.shape}, but the log's actions are continuous with size {size}; "
-                    f"return shape {(len(output), size)}"
+                    f"returned {returned}, but the log's actions are continuous with size {size}; return numbers "
+                    f"of shape {(len(values), size)}, or load the log with discrete=True (--discrete)"
                 )
-            actions[start : start + len(output)] = output.reshape(-1, size)
+            actions[rows] = values.reshape(-1, size)
         return actions
 
-    def actions_shown(self, obs: Observations, rng: np.random.Generator) -> int:
-        """The least number of discrete actions that the policy's output on `obs` implies."""
+    def actions_shown(
+        self, obs: Observations, rng: np.random.Generator, layout: Layout | None, labels: Labels
+    ) -> Labels:
+        """`labels`, and any more actions that the policy's output on `obs` implies."""
         self._require_kind(discrete=True)
-        shown = self._declared.n_actions or 1
-        for start, output in self._outputs(obs, rng):
-            if output.ndim == 2 and output.shape[1] > 1:
-                shown = max(shown, self._normalised(output, output.shape[1], start).shape[1])
-            else:
-                shown = max(shown, int(self._indices(output, 2**31, start).max()) + 1)
-        return shown
+        for output in self._outputs(obs, rng, layout):
+            names, values = self._named(output, labels)
+            if values.ndim == 2:
+                self._normalised(values, values.shape[1], output.rows.start)
+            if names is None:
+                taken = self._indices(values, MAX_ACTIONS, output.rows.start).max() + 1 if values.ndim == 1 else None
+                names = list(range(max(taken or values.shape[1], self._declared.n_actions or 0)))
+                names = names if labels.are_positions else []
+            labels = labels.including(names)
+        return labels
 
-    def _outputs(self, obs: Observations, rng: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
-        """Each chunk's first row, and the policy's finite output with one row for each observation."""
-        width = sum(math.prod(part.shape[1:]) for part in parts(obs).values())
-        step = max(1, min(CHUNK_ROWS, CHUNK_NUMBERS // max(width, 1)))
-        total = count(obs)
-        for start in range(0, total, step):
-            rows, size = slice(start, start + step), min(step, total - start)
-            chunk = {key: part[rows].copy() for key, part in obs.items()} if isinstance(obs, dict) else obs[rows].copy()
-            output = self._call(chunk, rng)
-            if output.shape[:1] != (size,):
+    def _fill(self, table: np.ndarray, output: _Output, labels: Labels | None) -> None:
+        """Writes the chances into `table` [rows, actions], which holds zeros."""
+        labels = labels or Labels(tuple(range(table.shape[1])), table.shape[1])
+        names, values = self._named(output, labels)
+        start, places = output.rows.start, None
+        if names is not None:
+            places = labels.places(names)
+            if (places < 0).any():
                 raise self._error(
-                    f"returned shape {output.shape} for a batch of {size} observations; it is called on a whole "
-                    "batch, and must return one action, or one row of probabilities, for each"
+                    f"returned the action {names[int(places.argmin())]!r}, which is not among the log's; if it is "
+                    "one, list them all in action_labels (--action-labels)"
                 )
-            if output.dtype.kind == "f" and not np.isfinite(output).all():
-                raise self._error(f"returned NaN or infinity at row {start + _first_row(~np.isfinite(output))}")
-            yield start, output
+        if values.ndim == 2:
+            columns = slice(None) if places is None else places
+            table[:, columns] = self._normalised(values, table.shape[1] if names is None else len(names), start)
+        else:
+            taken = self._indices(values, table.shape[1], start) if places is None else places[values]
+            table[np.arange(len(table)), taken] = 1
 
-    def _call(self, obs: Observations, rng: np.random.Generator) -> np.ndarray:
+    def _named(self, output: _Output, labels: Labels) -> tuple[list[Any] | None, np.ndarray]:
+        """The output as choices [n] or chances [n, k], with the labels that they index. None means positions."""
+        values, columns = output.values, output.columns
+        if values.ndim > 2 or (values.dtype == object and values.size != len(values)):
+            raise self._error(f"returned shape {values.shape}; return actions [n] or probabilities [n, actions]")
+        if values.size == len(values) and not (len(labels.names) == 1 and values.ndim == 2 and (values == 1).all()):
+            values = values.reshape(-1)
+        if values.dtype == object:
+            return distinct(values)
+        if values.ndim == 2 and columns and (labels.places(columns) >= 0).any():
+            return columns, values
+        if labels.are_positions or self._known.n_actions:
+            return None, values
+        if values.ndim == 2 and values.shape[1] != labels.width:
+            if values.shape[1] == labels.logged:
+                return list(labels.names[: labels.logged]), values
+            logged = labels.names[: labels.logged]
+            by_value = all(isinstance(name, int) and 0 <= name < values.shape[1] for name in logged)
+            self._normalised(values, values.shape[1] if by_value else labels.logged, output.rows.start)
+            return list(range(values.shape[1])), values
+        if values.ndim == 1 and not labels.has_numbers:
+            return list(labels.names), self._indices(values, len(labels.names), output.rows.start)
+        if values.dtype.kind == "f" and not any(isinstance(name, float) for name in labels.names):
+            self._require_whole(values, values != np.floor(values), output.rows.start)
+        return distinct(values)
+
+    def _outputs(self, obs: Observations, rng: np.random.Generator, layout: Layout | None) -> Iterator[_Output]:
+        """The policy's finite output, a chunk at a time."""
+        step, total = max(1, min(CHUNK_ROWS, CHUNK_NUMBERS // max(Layout.of(obs).size, 1))), count(obs)
+        for start in range(0, total, step):
+            rows = slice(start, min(start + step, total))
+            chunk: Any = take(obs, rows)
+            allowed = layout.allowed(chunk) if layout else None
+            shown = self._known.view(layout, chunk) if layout else apply(np.copy, chunk)
+            values, columns = self._call(shown, rng, allowed, layout or Layout.of(chunk))
+            if values.shape[:1] != (count(chunk),):
+                raise self._error(
+                    f"returned shape {values.shape} for a batch of {count(chunk)} observations; it is called on a "
+                    "whole batch, and must return one action, or one row of probabilities, for each"
+                )
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise self._error(f"returned NaN or infinity at row {start + _first_row(~np.isfinite(values))}")
+            yield _Output(rows, values, columns, allowed)
+
+    def _call(
+        self, obs: Any, rng: np.random.Generator, allowed: np.ndarray | None, layout: Layout
+    ) -> tuple[np.ndarray, list[Any] | None]:
+        options: dict[str, Any] = {"rng": rng} if self._takes_rng else {}
+        if self._takes_allowed and allowed is not None:
+            options["allowed"] = allowed.copy()
         try:
-            output = as_numbers(self._inner(obs, rng=rng) if self._takes_rng else self._inner(obs))
+            output = self._inner(obs, **options)
+            values = _as_actions(output)
         except InputError as error:
             raise InputError(f"policy {self.name!r}: {error}") from error
         except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
             if self._answered:
-                raise PolicyFailed(f"policy {self.name!r} raised {type(error).__name__}: {error}") from error
+                raise PolicyFailed(f"policy {self.name!r} raised {cause}") from error
+            if hasattr(obs, "columns"):
+                raise self._error(f"failed: {cause}. It is handed a pandas frame, {layout.describe()}") from error
             raise self._error(
-                f"failed on a batch of {count(obs)} observations of shape {observation_shape(obs)}: "
-                f"{type(error).__name__}: {error}. It must take a NumPy batch of the log's observations"
+                f"failed on a batch of {count(obs)} observations of shape {observation_shape(obs)}: {cause}. "
+                "It must take a NumPy batch of the log's observations"
             ) from error
         self._answered = True
-        return output
+        columns = getattr(output, "columns", None)
+        return values, None if columns is None or type(columns).__name__ == "RangeIndex" else list(columns)
 
-    def _indices(self, output: np.ndarray, n_actions: int, start: int) -> np.ndarray:
-        if output.size != len(output):
-            raise self._error(f"returned shape {output.shape}; return actions [n] or probabilities [n, actions]")
-        column = output.reshape(-1)
-        if column.min() < 0 or (column.dtype.kind == "f" and (column != np.floor(column)).any()):
-            row = _first_row((column < 0) | (column != np.floor(column)))
+    def _require_whole(self, values: np.ndarray, bad: np.ndarray, start: int) -> None:
+        if bad.any():
             raise self._error(
-                f"returned {column[row]:g} at row {start + row}, but the log's actions are discrete; return whole "
-                "numbers from 0, or probabilities with one column for each action"
+                f"returned {values[bad].flat[0]:g} at row {start + _first_row(bad)}, but the log's actions are "
+                "discrete; return its actions, or probabilities with one column for each. If the actions are "
+                "amounts, load the log with discrete=False (--continuous)"
             )
+
+    def _indices(self, column: np.ndarray, n_actions: int, start: int) -> np.ndarray:
+        self._require_whole(column, (column < 0) | (column % 1 != 0 if column.dtype.kind == "f" else False), start)
         if int(column.max()) >= n_actions:
             raise self._error(
                 f"returned action {int(column.max())} at row {start + int(column.argmax())}, but the actions are "
@@ -199,7 +300,7 @@ class EpsilonGreedy(Declared):
             act, epsilon = act.act, 1 - (1 - epsilon) * (1 - act.epsilon)
         self.act: Act = act
         self.epsilon: float = float(epsilon)
-        self.gamma, self.path, self.discrete = known.gamma, known.path, True
+        self.gamma, self.path, self.notes, self.discrete = known.gamma, known.path, known.notes, True
         self.n_actions = n_actions or known.n_actions
         self._checked: Policy = Policy("epsilon-greedy", self)
 
@@ -238,11 +339,32 @@ def as_numbers(output: Any) -> np.ndarray:
     raise InputError(f"it returned a {type(output).__name__} that is not one array of numbers{hint}")
 
 
-def takes_rng(act: Act) -> bool:
+def _as_actions(output: Any) -> np.ndarray:
+    """A policy's output as numbers, or as an object array of text."""
+    if hasattr(output, "detach") or isinstance(output, tuple):
+        return as_numbers(output)
     try:
-        return "rng" in inspect.signature(act).parameters
+        array = np.asarray(output)
+    except ValueError:  # ragged
+        return as_numbers(output)
+    if array.dtype.kind not in "OUT" or not array.ndim:
+        return as_numbers(output if array.dtype.kind not in "biuf" else array)
+    import pandas as pd
+
+    if (missing := pd.isna(array)).any():
+        raise InputError(f"it returned no action for row {_first_row(missing)} of a batch")
+    return array.astype(object) if any(isinstance(cell, str) for cell in array.flat) else as_numbers(array.tolist())
+
+
+def takes(act: Act, parameter: str) -> bool:
+    try:
+        return parameter in inspect.signature(act).parameters
     except (TypeError, ValueError):  # built-ins have no signature
         return False
+
+
+def takes_rng(act: Act) -> bool:
+    return takes(act, "rng")
 
 
 def _first_row(bad: np.ndarray) -> int:

@@ -6,7 +6,7 @@ it. At a termination that is harmless. At a truncation it teaches that the state
 
 import numpy as np
 
-from ivope.ope.data.observations import Layout, chunks, count, parts, take
+from ivope.ope.data.observations import Layout, Observations, chunks, count, parts, take
 from ivope.ope.data.transitions import Transitions
 
 _REFERENCE_ROWS = 20_000
@@ -22,10 +22,14 @@ def reset_rows(data: Transitions) -> np.ndarray:
     other steps. In a log cut into pieces they land there too, but by ordinary steps, and are kept.
     """
     drop = np.zeros(len(data), dtype=bool)
-    truncated = np.flatnonzero(data.truncated & ~data.terminated)
+    truncated = np.flatnonzero(data.truncated & ~data.terminated & ~data.borrowed)
+    if not len(truncated):
+        return drop
     landed = truncated[_among_starts(data, truncated)]
     if 2 * len(landed) > len(truncated):
-        drop[landed] = _are_jumps(data, landed)
+        original = data.originals[data.episode_index] == data.episode_index  # a copy would make any step look usual
+        ordinary = np.flatnonzero(original & ~(data.truncated | data.terminated))
+        drop[landed] = are_jumps(data.obs, data.next_obs, data.action, ordinary, landed)
     return drop
 
 
@@ -42,20 +46,21 @@ def _among_starts(data: Transitions, rows: np.ndarray) -> np.ndarray:
     return inside
 
 
-def _are_jumps(data: Transitions, suspects: np.ndarray) -> bool:
-    """Whether the suspects move, as a group, unlike ordinary rows with a similar state and action."""
+def are_jumps(
+    obs: Observations, next_obs: Observations, action: np.ndarray, ordinary: np.ndarray, suspects: np.ndarray
+) -> bool:
+    """Whether the suspect rows move, as a group, unlike ordinary rows with a similar state and action."""
     from scipy.spatial import KDTree
     from scipy.special import bdtrc
 
     rng = np.random.default_rng(0)
-    ordinary = np.flatnonzero(~(data.truncated | data.terminated))
     if len(ordinary) < 3:
         return False
     ordinary, suspects = (
         rng.choice(rows, min(most, len(rows)), replace=False)
         for rows, most in ((ordinary, _REFERENCE_ROWS), (suspects, _TESTED_ROWS))
     )
-    place, move = _places_and_moves(data, np.r_[ordinary, suspects], rng)
+    place, move = _places_and_moves(obs, next_obs, action, np.r_[ordinary, suspects], rng)
     tree = KDTree(place[: len(ordinary)])
 
     def oddness(tested: np.ndarray) -> np.ndarray:
@@ -70,18 +75,20 @@ def _are_jumps(data: Transitions, suspects: np.ndarray) -> bool:
     return bool(odd.mean() >= 0.5 or (odd.mean() >= 0.2 and bdtrc(odd.sum() - 1, len(odd), 0.05) < 1e-4))
 
 
-def _places_and_moves(data: Transitions, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _places_and_moves(
+    obs: Observations, next_obs: Observations, action: np.ndarray, rows: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """For each row, its state and action, and its change of state, in standard deviations."""
-    layout = Layout.of(data.obs)
+    layout = Layout.of(obs)
     projection = rng.standard_normal((layout.size, _MOST_COLUMNS)) if layout.size > _MOST_COLUMNS else None
 
-    def vectors(obs: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
+    def vectors(obs: Observations) -> np.ndarray:
         pieces = (layout.flatten(take(obs, rows[chunk])) for chunk in chunks(obs, len(rows)))
         return np.concatenate([piece if projection is None else piece @ projection for piece in pieces], dtype=float)
 
     def scale(values: np.ndarray) -> np.ndarray:
         return np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
 
-    before, after, action = vectors(data.obs), vectors(data.next_obs), data.action[rows].reshape(len(rows), -1)
+    before, after, action = vectors(obs), vectors(next_obs), action[rows].reshape(len(rows), -1)
     unit = scale(np.r_[before, after])
-    return np.c_[before / unit, action / (0.1 if data.discrete else scale(action))], (after - before) / unit
+    return np.c_[before / unit, action / (scale(action) if action.dtype.kind == "f" else 0.1)], (after - before) / unit

@@ -49,6 +49,8 @@ class Runs:
         episode: np.ndarray | None,
         any_order: bool,
     ) -> "Runs":
+        if episode is None and terminated.all():
+            return cls(None, terminated, ~terminated, 0)
         if episode is None:
             order, follows = None, chained(obs, next_obs)
             first = np.r_[True, (terminated | truncated)[:-1]]
@@ -71,6 +73,19 @@ class Runs:
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts, append=len(self.first))
+
+    @cached_property
+    def first_rows(self) -> np.ndarray:
+        return self.rows(self.starts)
+
+    @cached_property
+    def last_rows(self) -> np.ndarray:
+        return self.rows(self.starts + self.lengths - 1)
+
+    @property
+    def steps(self) -> np.ndarray:
+        """Each place's step in its run, from 0."""
+        return np.arange(len(self.first)) - np.repeat(self.starts, self.lengths)
 
     @property
     def broken_share(self) -> float:

@@ -87,7 +87,7 @@ def with_coverage(finding: Finding, coverage: Coverage, log: Log, q_range: float
 
 
 def _unlogged(coverage: Coverage, log: Log) -> str:
-    labels = [log.data.action_labels[action] if log.data.action_labels else action for action in coverage.actions]
+    labels = [log.labels.names[action] if log.labels else action for action in coverage.actions]
     named = ", ".join(map(str, labels[:8])) + ", .." * (len(coverage.actions) > 8)
     actions = f"action{'s' * (len(coverage.actions) > 1)} {named}" if coverage.actions else "an action"
     where = (

@@ -90,7 +90,7 @@ def test_lengths_that_do_not_tell_need_an_option(lengths):
 def test_a_log_with_no_ends_must_say_so(arrays):
     with pytest.raises(InputError, match="nothing marks where episodes end"):
         load(arrays)
-    assert len(load(arrays, done_means="truncated")) == 20
+    assert len(load(arrays, done_means="truncated")) == 21
 
 
 def test_options_override_actions_and_starts(clean, tmp_path):

@@ -14,13 +14,13 @@ def counts(data):
 
 def test_d3rlpy_cartpole(outside):
     data = load(outside / "agilerl/cartpole_v1.1.0.h5")
-    assert counts(data) == (99_866 - (1_582 - 1_448), 1_582, 1_448, 1_582 - 1_448)
+    assert counts(data) == (99_866, 1_582, 1_448, 1_582 - 1_448)
     assert data.n_actions == 2
 
 
 def test_d3rlpy_pendulum(outside):
     data = load(outside / "agilerl/pendulum_random_v1.1.0.h5")
-    assert counts(data) == (99_500 - 500, 500, 0, 500)
+    assert counts(data) == (99_500, 500, 0, 500)
     angle = np.arctan2(data.obs[:, 1], data.obs[:, 0])
     cost = angle**2 + 0.1 * data.obs[:, 2] ** 2 + 0.001 * data.action[:, 0] ** 2
     np.testing.assert_allclose(data.reward, -cost, atol=1e-4)

@@ -82,9 +82,9 @@ def test_buffers_that_do_not_record_time_outs(shared, size, tmp_path):
         rows = [truth[obs.tobytes()] for obs in data.obs]
         whole = data.episode_index >= (size == 150)  # a wrapped buffer's oldest episode is of unknown length
         np.testing.assert_array_equal(data.terminated, whole & [row["fell"] for row in rows])
-        going_on = ~data.terminated
+        going_on = ~(data.terminated | data.borrowed)
         np.testing.assert_array_equal(data.next_obs[going_on], np.array([row["next_obs"] for row in rows])[going_on])
-        assert len(data) >= min(size, 200) - shared * 12
+        assert len(data) == min(size, 200) - (shared and size == 150)
 
 
 def test_box_actions_are_scaled_back(tmp_path):

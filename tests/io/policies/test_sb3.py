@@ -23,6 +23,7 @@ from ivope.io import pickles
 from ivope.io.logs import limits
 from ivope.io.policies import load_policy, named_policies
 from ivope.io.recorder import collect
+from ivope.ope.data.actions import Labels
 
 VECTOR = spaces.Box(-3, 3, (5,))
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
@@ -184,11 +185,8 @@ def test_loading_and_acting_leave_random_state_and_the_model_alone(tmp_path):
 
 def test_a_checkpoint_for_another_task_is_refused(tmp_path):
     rng, (policy,) = np.random.default_rng(0), named_policies(saved(build(DQN), tmp_path))
-    assert (policy.name, policy.path, policy.actions_shown(sample(VECTOR), rng)) == (
-        "model",
-        str(tmp_path / "model.zip"),
-        4,
-    )
+    shown = policy.actions_shown(sample(VECTOR), rng, None, Labels((0,), 1))
+    assert (policy.name, policy.path, len(shown.names)) == ("model", str(tmp_path / "model.zip"), 4)
     with pytest.raises(InputError, match=r"'model'.*\(5,\).*\(3,\)"):
         policy.probabilities(np.zeros((5, 3)), 4, rng)
     with pytest.raises(InputError, match="takes discrete actions"):

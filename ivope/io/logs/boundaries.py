@@ -1,0 +1,257 @@
+"""Checks a log's end flags against its rows, for every reader. A fault is mended with a note, or refused."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ivope.errors import InputError
+from ivope.io.logs.options import Options
+from ivope.io.logs.steps import Steps
+from ivope.io.tables.names import spelled
+from ivope.ope.data import fields
+from ivope.ope.data.observations import Layout, Observations, row_hashes, same, take
+from ivope.ope.data.resets import are_jumps
+from ivope.ope.data.runs import chained
+
+_FLAGS = ("terminated", "truncated", "done")
+_LEAST_ENDS = 5
+_MOST_NUMBERS = 2 * 10**6  # that one comparison looks at
+_BELIEVE = "as_flagged=True (--as-flagged)"
+
+
+def check(steps: Steps, options: Options) -> None:
+    if options.as_flagged:
+        steps.checked = True
+    doubted = not (steps.checked or steps.own) and steps.episode is None
+    if not steps.checked:
+        _drop(steps, _reset_steps)
+    if doubted:
+        _realign_flags(steps)
+        cut_where_rows_break(steps, options)
+    if not steps.checked:
+        _drop(steps, partial(_rows_past_the_end, limit=int(options.time_limit or 0)))
+    if options.time_limit:
+        _cut_at_limit(steps, int(options.time_limit))
+    elif doubted:
+        _refuse_unflagged_resets(steps)
+
+
+def _drop(steps: Steps, find: Callable[[Steps], np.ndarray]) -> None:
+    """Drops the rows that `find` marks as no steps. It is shown the rows episode by episode."""
+    if steps.any_of(*_FLAGS).all():
+        return
+    grouped = replace(steps)  # shares the notes
+    grouped.group_episodes()
+    if (false := find(grouped)).any():
+        grouped.keep(~false)
+        vars(steps).update(vars(grouped))
+
+
+def cut_where_rows_break(steps: Steps, options: Options) -> None:
+    """Where time-outs have no flag, one sign of them is a row that does not lead to the next."""
+    if steps.next_obs is None or steps.initial_obs is not None or options.initial_obs is not None:
+        return
+    if steps.episode is not None or steps.cut is not None or options.as_flagged:
+        return
+    fields.check_same_shapes("next_obs", steps.next_obs, steps.obs)
+    inside = ~steps.last_rows()[:-1]
+    breaks = inside & ~chained(steps.obs, steps.next_obs)[1:]
+    if 0 < breaks.sum() <= inside.sum() / 4:
+        steps.cut = np.r_[breaks, False]
+        steps.notes.append(
+            f"Rows with no end flag that do not lead to the next row: {breaks.sum():,}. They were marked truncated."
+        )
+
+
+class _Ruler:
+    """Distances between a log's observations, in standard deviations. Two categories are 0 or 1 apart."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.obs, self.layout = steps.obs, replace(Layout.of(steps.obs), schema=steps.schema)
+        self.most = max(100, _MOST_NUMBERS // self.layout.size)
+        values = self.flat(self.obs, self.sample(np.arange(len(steps.reward))))
+        self.unit = np.where(np.ptp(values, axis=0) > 0, values.std(0), 1)
+
+    def sample(self, rows: np.ndarray) -> np.ndarray:
+        most = min(self.most, 2000)
+        return rows if len(rows) <= most else rows[np.random.default_rng(0).integers(len(rows), size=most)]
+
+    def flat(self, obs: Observations, rows: np.ndarray) -> np.ndarray:
+        return self.layout.flatten(take(obs, rows)).astype(float)
+
+    def between(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        gaps = np.where(self.layout.levels > 0, left != right, (left - right) / self.unit)
+        return np.linalg.norm(gaps, axis=1)
+
+    def moves(self, rows: np.ndarray) -> np.ndarray:
+        """From each of `rows` to the row after it."""
+        return self.between(self.flat(self.obs, rows), self.flat(self.obs, rows + 1))
+
+    def jump(self, ordinary: np.ndarray) -> float:
+        """A distance that the steps from these rows do not cover."""
+        return 2 * float(np.quantile(self.moves(self.sample(ordinary)), 0.95)) + 1e-9
+
+
+def _realign_flags(steps: Steps) -> None:
+    """Moves flags that sit one row from where the observations jump back to the start."""
+    last, rows = steps.last_rows(), len(steps.reward)
+    ordinary = np.flatnonzero(~(last | np.roll(last, 1) | np.roll(last, -1)))
+    if len(ordinary) < 20 or last.sum() <= _LEAST_ENDS:
+        return
+    ruler, present = _Ruler(steps), [name for name in _FLAGS if steps.any_of(name).any()]
+    jump = ruler.jump(ordinary)
+
+    def jumps(at: np.ndarray) -> float:
+        broken = False if steps.next_obs is None else ~same(take(steps.next_obs, at), take(steps.obs, at + 1))
+        return float(np.mean((ruler.moves(at) > jump) | broken))
+
+    for names in [present, *([name] for name in present if len(present) > 1)]:
+        ends = np.flatnonzero((steps.any_of(*names) & ~steps.any_of("cut"))[2 : rows - 3]) + 2
+        if len(ends := ruler.sample(ends)) < _LEAST_ENDS or jumps(ends) > 0.1:
+            continue
+        shares = {offset: jumps(ends + offset) for offset in (-2, -1, 1, 2)}
+        offset, *others = sorted(shares, key=lambda each: -shares[each])
+        if abs(offset) == 1 and shares[offset] > 0.6 and shares[others[0]] < 0.3:
+            return _shift(steps, names, ends, offset, ordinary)
+
+
+def _shift(steps: Steps, names: list[str], ends: np.ndarray, offset: int, ordinary: np.ndarray) -> None:
+    reward, flagged = steps.reward.astype(float), steps.any_of(*names)
+    if offset == 1 and not reward[ends + 1].any() and steps.next_obs is None:
+        steps.keep(~np.r_[False, flagged[:-1]])
+        steps.notes.append(
+            f"The row after each of {flagged.sum():,} ends has reward 0 and leads to a reset, so it only holds a final "
+            "observation, as a vector environment's reset step does. It was left out."
+        )
+        return
+    if offset == -1 and np.abs(reward[ends] - reward[ends + 1]).mean() > 4 * np.abs(np.diff(reward)[ordinary]).mean():
+        raise InputError(
+            "each flagged row has an episode's last reward but the next episode's first observation, so obs seems to "
+            f"be the observation after the step; record the one before it, or pass {_BELIEVE}"
+        )
+    for name in names:
+        flag = getattr(steps, name)
+        setattr(steps, name, np.r_[False, flag[:-1]] if offset == 1 else np.r_[flag[1:], False])
+    steps.notes.append(
+        f"The end flags sat one row {'before' if offset == 1 else 'after'} the place where the observations jump back "
+        f"to the start, and were moved; {_BELIEVE} leaves them."
+    )
+
+
+def _reset_steps(steps: Steps) -> np.ndarray:
+    """bool [n]: the false row that a vector environment yields after each end, from the final state to the reset."""
+    ended, false = steps.any_of(*_FLAGS), np.zeros(len(steps.reward), bool)
+    firsts = np.flatnonzero(steps.last_rows()[:-1] & ~ended[1:]) + 1
+    enough = max(3, ended[:-1].sum() / 2)
+    if steps.next_obs is None or (steps.reward[firsts] == 0).sum() < enough:
+        return false
+    if steps.episode is None:
+        follows = ended[firsts - 1] & same(take(steps.next_obs, firsts - 1), take(steps.obs, firsts))
+    else:  # the episodes of one environment need not be neighbours
+        follows = np.isin(row_hashes(take(steps.obs, firsts)), row_hashes(take(steps.next_obs, ended)))
+    suspects = firsts[follows & (steps.reward[firsts] == 0)]
+    if len(suspects) < max(enough, 0.9 * follows.sum()):
+        return false
+    false[suspects] = True
+    # A log cut into pieces, or one that stores the reset as next_obs, also chains across its ends.
+    if not (steps.reward[0] and np.mean(steps.reward[~false] == 0) ** len(suspects) < 1e-6):
+        ruler = _Ruler(steps)
+        start, sample = ruler.flat(steps.obs, np.zeros(1, int)), ruler.sample(suspects)
+        before, after = (ruler.between(start, ruler.flat(obs, sample)).mean() for obs in (steps.obs, steps.next_obs))
+        action = np.zeros(len(false), int) if steps.action.dtype == object else steps.action
+        ordinary = np.flatnonzero(~(ended | false))
+        if before < 0.8 * after or not are_jumps(steps.obs, steps.next_obs, action, ordinary, suspects):
+            return np.zeros_like(false)
+    steps.notes.append(
+        f"Rows that lead from an episode's final state to the next reset, as a vector environment yields: "
+        f"{len(suspects):,}. They were left out."
+    )
+    return false
+
+
+def _rows_past_the_end(steps: Steps, limit: int) -> np.ndarray:
+    """bool [n]: the rows after a termination, where the recorded walk goes on at the goal and is flagged again."""
+    flag, none = steps.any_of("terminated", "done"), np.zeros(len(steps.reward), bool)
+    sure = replace(steps, terminated=None, done=None).last_rows()
+    flag = flag if steps.terminated is not None else flag & ~steps.any_of("truncated")
+    fell = np.flatnonzero(flag & ~sure)
+    again = flag[fell + 1].mean() if len(fell) >= 2 * _LEAST_ENDS else 0.0
+    if again < 0.3 or not (going := ~(flag | sure)[:-1]).any() or flag[1:][going].mean() > again / 3:
+        return none
+    if sure.sum() == 1 and limit:
+        sure[limit - 1 :: limit] = True
+        fell = np.flatnonzero(flag & ~sure)
+    starts, ruler = np.flatnonzero(np.roll(sure, 1)), _Ruler(steps)
+    sample = ruler.sample(fell)
+    to_start = ruler.between(ruler.flat(steps.obs, sample), ruler.flat(steps.obs, np.resize(starts, len(sample))))
+    if flag[starts].mean() > again / 3 or ruler.moves(sample).mean() >= to_start.mean() / 2:
+        return none
+    if len(starts) == 1:
+        raise InputError(
+            f"{again:.0%} of terminal rows are followed by another, near the same state, so the recording seems to go "
+            f"on at the goal; give the episodes' length as {spelled('time_limit')} or their ids as "
+            f"{spelled('episode')}, or pass {_BELIEVE}"
+        )
+    earlier = np.cumsum(flag) - flag
+    past = earlier > np.repeat(earlier[starts], np.diff(starts, append=len(flag)))
+    steps.notes.append(
+        f"The recording goes on after {len(np.unique(np.cumsum(np.roll(sure, 1))[past])):,} episodes terminate. "
+        f"Those {past.sum():,} rows were left out; {_BELIEVE} keeps them."
+    )
+    return past
+
+
+def _steps_in_record(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, how many rows its record has had, itself included; and whether it is the last."""
+    last = steps.last_rows()
+    stops = np.flatnonzero(last)
+    lengths = np.diff(stops, prepend=-1)
+    return np.arange(len(last)) - np.repeat(stops - lengths, lengths), last
+
+
+def _cut_at_limit(steps: Steps, limit: int) -> None:
+    """Marks the time-outs that have no flag."""
+    counts, last = _steps_in_record(steps)
+    unflagged = (counts % limit == 0) & ~last & ~np.roll(steps.any_of("final_obs"), -1)
+    if not unflagged.any():
+        return
+    if steps.episode is not None or steps.any_of("truncated", "done").any():  # these should have marked them
+        ruler, ordinary = _Ruler(steps), np.flatnonzero(~(last | unflagged))
+        shown = len(ordinary) and (ruler.moves(ruler.sample(np.flatnonzero(unflagged))) > ruler.jump(ordinary)).mean()
+        if shown < 0.3:
+            raise InputError(f"{spelled('time_limit')} is {limit}, but an episode has {counts.max():,} steps")
+    steps.cut = steps.any_of("cut") | unflagged
+    steps.notes.append(f"Episodes that reach {limit:,} steps with no flag: {unflagged.sum():,}. They were cut there.")
+
+
+def _refuse_unflagged_resets(steps: Steps) -> None:
+    """Refuses a log with no time-outs whose observations jump after a fixed number of steps."""
+    if steps.any_of("truncated", "cut")[:-1].any() or steps.any_of(*_FLAGS).mean() > 0.2 or len(steps.reward) < 30:
+        return
+    ruler = _Ruler(steps)
+    counts, last = (values[: min(ruler.most, 100_000)] for values in _steps_in_record(steps))
+    rows = np.flatnonzero(~last[:-1])
+    if len(rows) < 20:
+        return
+    before, after = ruler.flat(steps.obs, rows), ruler.flat(steps.obs, rows + 1)
+
+    def jumps() -> np.ndarray:
+        moves = ruler.between(before, after)
+        return moves > 2 * np.quantile(moves, 0.85) + 1e-9
+
+    if len(at := rows[jumps()]) < _LEAST_ENDS:
+        return
+    period = int(np.bincount(np.minimum(np.diff(at, prepend=-1), counts[at])).argmax())
+    phase = counts[rows] % period
+    # A column that only counts, as the hour of the day does, wraps round with no reset.
+    _, first, kind = np.unique(phase, return_index=True, return_inverse=True)
+    counting = (before == before[first][kind]).all(0)
+    after[:, counting] = before[:, counting]
+    jumped, due = jumps(), phase == 0
+    if period > 2 and due.sum() >= _LEAST_ENDS and jumped[due].mean() > 0.6 and jumped[~due].mean() < 0.05:
+        raise InputError(
+            f"the observations jump every {period:,} steps, as at a reset, but no flag says so; pass "
+            f"time_limit={period} (--time-limit {period}) if episodes timed out there, or {_BELIEVE} if not"
+        )

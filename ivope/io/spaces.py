@@ -1,0 +1,28 @@
+"""What a Gymnasium action space says about a log's actions."""
+
+from typing import Any
+
+import numpy as np
+
+from ivope.io.pickles import is_a
+from ivope.ope.data.actions import combinations
+
+
+def action_arguments(space: Any) -> dict[str, Any]:
+    """`discrete`, `n_actions` and `action_labels`, from a space, its stand-in, or Minari's description of it."""
+    kinds = ("Discrete", "MultiDiscrete", "MultiBinary")
+    described = isinstance(space, dict)
+    kind = space["type"] if described else next((name for name in kinds if is_a(space, name)), None)
+    settings = space if described else vars(space)
+    start = settings.get("start", 0)
+    if kind == "Discrete":
+        count = int(settings["n"])
+        labels = list(range(int(start), int(start) + count)) if start else None
+        return {"discrete": True, "n_actions": count, "action_labels": labels}
+    if kind not in kinds:
+        return {"discrete": False, "n_actions": None, "action_labels": None}
+    sizes = np.ravel(settings["nvec"]) if kind == "MultiDiscrete" else np.full(int(np.prod(settings["n"])), 2)
+    firsts = np.broadcast_to(np.ravel(start), len(sizes))
+    choices = [range(int(first), int(first + size)) for first, size in zip(firsts, sizes, strict=True)]
+    labels = list(choices[0]) if len(choices) == 1 else combinations(choices)
+    return {"discrete": True, "n_actions": None, "action_labels": labels}
