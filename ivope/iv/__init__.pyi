@@ -20,7 +20,6 @@ from .features.dense import orthonormal as orthonormal
 from .fit import Fit as Fit
 from .problem import Points as Points
 from .problem import Problem as Problem
-from .problem import Remembers as Remembers
 from .problem import Term as Term
 from .scaled import Restored as Restored
 from .scaled import Scaled as Scaled

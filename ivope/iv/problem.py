@@ -4,7 +4,6 @@ h maps a point to one number for each output. A stencil is a linear functional o
 a point and a coefficient on each output. Plain IV is one term with coefficient 1.
 """
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -14,16 +13,6 @@ import numpy as np
 from ivope.numerics.hashing import fingerprints
 
 T = TypeVar("T")
-
-
-class Remembers:
-    """Keeps whatever was derived from an object, so that all its users share that work."""
-
-    def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
-        known = vars(self).setdefault("_derived", {})
-        if key not in known:
-            known[key] = compute()
-        return known[key]
 
 
 @dataclass(frozen=True, eq=False)
