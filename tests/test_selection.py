@@ -87,6 +87,13 @@ def test_no_worse_is_told_from_unknown_and_the_safe_choice_from_the_best_guess()
         assert said in words(result)
 
 
+def test_a_one_step_result_names_no_discount_and_each_reason_once():
+    rows = [Estimate(name, by, 1.0, why="as logged.") for name in "ab" for by in ("dr", "ips")]
+    rows += [Estimate(name, "auto", 1.0, why=f"{name}'s own.") for name in "ab"]
+    text = str(Result(0.99, rows, logs=[LOG | {"policies": ["a", "b"], "one_step": True}]))
+    assert text.endswith("dr, ips: as logged.\nauto for a: a's own.\nauto for b: b's own.") and "gamma" not in text
+
+
 def test_the_document_keeps_the_gate_the_outcomes_and_the_segments(tmp_path):
     result = documents.selection()
     result.save(tmp_path / "r.json")

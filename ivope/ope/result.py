@@ -48,6 +48,11 @@ class Result:
     margin: float = 0.0
 
     @property
+    def one_step(self) -> bool:
+        """Whether every logged episode is one decision, so that the discount and the horizon play no part."""
+        return bool(self.logs) and all(log.get("one_step") for log in self.logs)
+
+    @property
     def leading(self) -> list[Estimate]:
         """The first estimator's rows, best first."""
         first = self.estimates[0].estimator

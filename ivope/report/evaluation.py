@@ -76,6 +76,8 @@ def _frame(result: Result, rows: str) -> pd.DataFrame:
 
 
 def _axis(result: Result) -> str:
+    if result.one_step:
+        return "reward"
     return "episode reward" if result.gamma == 1 else "discounted return"
 
 
@@ -116,7 +118,13 @@ def _breakdown(result: Result, kind: str) -> list[Block]:
     drawn = frame[kind].isin(names[:MOST_PANELS]) & frame.policy.isin(result.ranking[:MOST_ROWS])
     caption = f"By {first}. {_MEANINGS[kind]}{_only_best(result, MOST_ROWS)}"
     caption += f" Only the first {MOST_PANELS} of {len(names)} {kind}s are drawn." * (len(names) > MOST_PANELS)
-    axis = _axis(result) if kind == "segment" else "total in an episode" if result.gamma == 1 else "discounted total"
+    axis = (
+        _axis(result)
+        if kind == "segment"
+        else "total in an episode"
+        if result.gamma == 1 or result.one_step
+        else "discounted total"
+    )
     rows = frame[drawn & (frame.estimator == first)]
     draw = partial(estimate_charts.panels, each=kind, label="policy", axis=axis, one_scale=kind == "segment")
     table = Table(f"{kind}s", f"Estimates by {kind}", frame, shown=pd.DataFrame(cells.breakdown(result, kind)))
@@ -151,7 +159,7 @@ def _diagnostics(result: Result) -> Iterator[Remarks]:
             lines = [f"{', '.join(dict.fromkeys(names))}: {flag}" for flag, names in sorted(places.items())]
             yield Remarks(f"{kind.capitalize()}s", lines, warns=True)
     if reasons := sentences.reasons(result):
-        yield Remarks("What auto chose", reasons)
+        yield Remarks("How the estimates were made", reasons)
 
 
 def _measured(row: Estimate) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ivope.ope import choice
+from ivope.ope.estimates import Estimate
 from ivope.report.cells import Digits
 from ivope.report.text import counted
 
@@ -18,6 +19,8 @@ MOST_EPISODES = 10_000
 
 def value(result: "Result") -> str:
     """What a value is."""
+    if result.one_step:
+        return "the mean reward of one decision"
     if result.horizon is None:
         if result.gamma == 1:
             return "the episode reward, undiscounted, no time limit"
@@ -29,12 +32,17 @@ def value(result: "Result") -> str:
 
 
 def reasons(result: "Result") -> list[str]:
-    """Each of auto's reasons once, with the policies that it holds for unless it holds for all."""
-    policies: dict[str, list[str]] = {}
+    """Each reason once, with the estimators that gave it, and the policies unless it holds for all."""
+    rows: dict[str, list[Estimate]] = {}
     for row in result.estimates:
         if row.why:
-            policies.setdefault(row.why, []).append(row.policy)
-    return [f"auto{' for ' + ', '.join(names) if len(policies) > 1 else ''}: {why}" for why, names in policies.items()]
+            rows.setdefault(row.why, []).append(row)
+    lines = []
+    for why, own in rows.items():
+        estimators, policies = (dict.fromkeys(getattr(row, key) for row in own) for key in ("estimator", "policy"))
+        some = f" for {', '.join(policies)}" * (len(policies) < len(result.ranking))
+        lines.append(f"{', '.join(estimators)}{some}: {why}")
+    return lines
 
 
 def notes(result: "Result") -> list[str]:
