@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from ivope.cli.policy_options import numbers
 from ivope.io import logs
 from ivope.io.logs.options import COLUMNS, DECIMALS, DONE_MEANS, EXTRAS, MAX_GB
 
@@ -19,7 +20,7 @@ _READING: tuple[str, ...] = (
     "encoding",
     "max_gb",
 )
-_READING += ("one_step", "as_flagged", "action_labels", "categorical")
+_READING += ("one_step", "as_flagged", "action_labels", "categorical", "rescale")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--n-actions", type=int, metavar="N", help="how many discrete actions there are, if more than the log shows")
     add("--action-labels", type=_list, metavar="A,B", help="every action's label, if more than the log shows")
     add("--categorical", type=_list, action="extend", metavar="A,B", help="columns whose numbers are labels")
+    add("--rescale", nargs=2, type=numbers, metavar=("LOW", "HIGH"), help="the range of actions stored in [-1, 1]")
     add("--initial-obs", metavar="FILE", help="an .npy file of start states, in place of each episode's first row")
     add_text_arguments(reading)
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--action-bounds",
         nargs=2,
-        type=_numbers,
+        type=numbers,
         metavar=("LOW", "HIGH"),
         help="the range to which an exported actor's output is rescaled or clipped; each a number, or a list as [0,-1]",
     )
@@ -45,5 +45,5 @@ def load(specs: Sequence[str], args: argparse.Namespace) -> "list[Policy]":
     )
 
 
-def _numbers(text: str) -> list[float]:
+def numbers(text: str) -> list[float]:
     return [float(number) for number in text.strip("[]").split(",")]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ivope.errors import InputError
 from ivope.io.pickles import is_a
 from ivope.ope.data.actions import combinations
 
@@ -26,3 +27,15 @@ def action_arguments(space: Any) -> dict[str, Any]:
     choices = [range(int(first), int(first + size)) for first, size in zip(firsts, sizes, strict=True)]
     labels = list(choices[0]) if len(choices) == 1 else combinations(choices)
     return {"discrete": True, "n_actions": None, "action_labels": labels}
+
+
+def checked_bounds(option: str, bounds: Any) -> np.ndarray:
+    """float32 [2, k], from a Gymnasium `Box` or from (low, high), each a number or one for each component."""
+    try:
+        ends = (bounds.low, bounds.high) if hasattr(bounds, "low") else bounds
+        low, high = np.broadcast_arrays(*(np.asarray(end, np.float32).ravel() for end in ends))
+        if np.isfinite([low, high]).all() and (low < high).all():
+            return np.stack([low, high])
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{option} is {bounds!r}; give (low, high), finite and with low below high")

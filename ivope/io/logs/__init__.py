@@ -27,6 +27,20 @@ _FILE_READERS = {
     b"\x80": "sb3.read_pickle",
 }
 
+# Names that a file holds at its top level, and the reader of that library's layout. It takes a list of files.
+_LAYOUT_READERS = {
+    ("episode_0",): "minari.read_hdf5",
+    ("num_episodes", "rewards_0"): "hdf5.read_d3rlpy",
+    ("_meta", "last_index"): "tianshou.read",
+    ("data/demo_N",): "robomimic.read",
+    ("eps_id", "new_obs"): "rllib.read",
+    ("type", "new_obs"): "rllib.read",
+    ("policy_batches",): "rllib.read",
+    ("item: binary",): "rllib.read",
+    ("episode_index", "next.reward"): "lerobot.read",
+    ("episode_index", "frame_index", "task_index"): "lerobot.read",
+}
+
 # The name of one of an object's classes, and its reader.
 _OBJECT_READERS = {
     "BaseBuffer": "sb3.read_buffer",
@@ -56,9 +70,9 @@ def load(source: Any, **options: Any) -> "Transitions":
     """Reads a log. `ivope.io.logs.options.Options` lists the options, and `notes` says what was assumed.
 
     Args:
-        source: the path of an SB3 replay buffer, a Minari folder, or an .npz, HDF5, Parquet, CSV, TSV or JSON Lines
-            file; a local Minari id; or a live replay buffer, Minari dataset, data frame, dict of arrays, sequence of
-            dm-env timesteps or `Transitions`.
+        source: the path of an SB3 replay buffer; of a Minari, RLlib or LeRobot folder; or of an .npz, HDF5, Parquet,
+            CSV, TSV or JSON Lines file. Or a local Minari id; or a live replay buffer, Minari dataset, data frame, dict
+            of arrays, sequence of dm-env timesteps or `Transitions`.
     """
     from ivope.io.logs.finish import finish, repaired
     from ivope.ope.data.transitions import Transitions
@@ -127,13 +141,38 @@ def _read_path(path: Path, options: Options) -> "Steps":
         if not path.is_dir():
             raise InputError("there is no such file, folder or local Minari dataset; nothing is downloaded")
     if path.is_dir():
-        return _reader("minari.read_folder")(path, options)
+        return _read_folder(path, options)
     opening = opening_bytes(path)
+    if layout := _layout(path):
+        return _reader(layout)([path], options)
     if opening.startswith(b"\x93NUMPY"):
         raise InputError("it holds a single array; save obs, action, reward and the end flags together with np.savez")
     by_suffix = "sb3.read_pickle" if path.suffix in (".pkl", ".pickle") else "tables.read_text"
     name = next((name for magic, name in _FILE_READERS.items() if opening.startswith(magic)), by_suffix)
     return _reader(name)(path, options)
+
+
+def _read_folder(folder: Path, options: Options) -> "Steps":
+    from ivope.io.logs.layouts import data_files
+    from ivope.io.tables.names import listed
+
+    if data := _reader("minari.data_folder")(folder):
+        return _reader("minari.read_folder")(data, options)
+    layouts = {path: _layout(path) for path in data_files(folder)}
+    if len(known := set(layouts.values()) - {None}) != 1:
+        raise InputError(
+            "it is a folder that does not hold one Minari, RLlib or LeRobot dataset; give the log's own file, such as "
+            f"replay_buffer.pkl. It holds {listed(sorted(os.listdir(folder)))}"
+        )
+    steps = _reader(known.pop())([path for path, layout in layouts.items() if layout], options)
+    if others := [str(path.relative_to(folder)) for path, layout in layouts.items() if not layout]:
+        steps.notes.append(f"Files of another kind were not read: {listed(others)}.")
+    return steps
+
+
+def _layout(path: Path) -> Any:
+    held = _reader("layouts.top_names")(path)
+    return next((reader for names, reader in _LAYOUT_READERS.items() if held.issuperset(names)), None)
 
 
 def _read_object(source: Any, options: Options) -> "Steps":

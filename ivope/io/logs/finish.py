@@ -10,6 +10,7 @@ from ivope.io.logs import boundaries
 from ivope.io.logs.ends import split_done
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
+from ivope.io.spaces import checked_bounds
 from ivope.io.tables.names import spelled
 from ivope.ope.data.actions import distinct
 from ivope.ope.data.neighbours import borrowed_next
@@ -59,6 +60,8 @@ def _check_options_were_used(steps: Steps, options: Options) -> None:
 
 
 def _settle_actions(steps: Steps, options: Options) -> None:
+    if options.rescale is not None:
+        _rescale(steps, *checked_bounds(spelled("rescale"), options.rescale))
     if options.discrete is not None and not options.discrete:
         steps.n_actions = steps.action_labels = None
     if options.discrete is not None or options.n_actions is not None:
@@ -71,6 +74,15 @@ def _settle_actions(steps: Steps, options: Options) -> None:
     whole = action.ndim == 1 and action.dtype.kind in "iuf" and action.min() >= 0 and not (action % 1).any()
     if options.one_step and undeclared and whole and steps.discrete in (None, True):
         steps.action_labels, steps.more_actions = distinct(action)[0], True  # ids, such as those of items
+
+
+def _rescale(steps: Steps, low: np.ndarray, high: np.ndarray) -> None:
+    action, half = steps.action.reshape(len(steps.action), -1), (high - low) / 2
+    if steps.discrete or action.dtype == object or half.size not in (1, action.shape[1]):
+        raise InputError(f"{spelled('rescale')} needs continuous actions, and one pair of bounds or one for each")
+    steps.action, steps.discrete = (low + high) / 2 + action * half, False
+    if steps.propensity is not None:
+        steps.propensity = steps.propensity / np.broadcast_to(half, action.shape[1]).prod()
 
 
 def _hints(data: Transitions, steps: Steps) -> list[str]:

@@ -27,6 +27,15 @@ class Group:
         self._handle.links.iterate(names.append)
         return [name.decode(errors="replace") for name in names]
 
+    def paths(self, *names: str, depth: int = 0) -> Iterator[str]:
+        """The path of each array below these names (by default all), and of each link, which is not followed."""
+        for name in names or self.names():
+            hard = self._handle.links.get_info(name.encode()).type == h5l.TYPE_HARD
+            if hard and depth < _DEEPEST and isinstance(node := self._open(name), h5g.GroupID):
+                yield from (f"{name}/{path}" for path in Group(node, self.budget).paths(depth=depth + 1))
+            else:
+                yield name
+
     def attributes(self) -> Any:
         return h5py.Group(self._handle).attrs
 
@@ -36,22 +45,26 @@ class Group:
     def declared_bytes(self, name: str) -> int:
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in self._datasets(name).values())
 
-    def read(self, name: str) -> Any:
-        """An array, or for a group the arrays below it by path."""
+    def read(self, name: str, text: bool = False) -> Any:
+        """An array, or for a group the arrays below it by path. With `text`, strings are read too, as bytes."""
         arrays = {}
         for path, dataset in self._datasets(name).items():
             shape, dtype = dataset.shape, dataset.dtype
             self.budget.spend(math.prod(shape) * dtype.itemsize)
             arrays[path] = array = np.empty(shape, dtype)
-            if array.dtype.hasobject and h5py.check_vlen_dtype(array.dtype) != np.uint8:
+            allowed = (np.uint8, bytes, str) if text else (np.uint8,)
+            if array.dtype.hasobject and h5py.check_vlen_dtype(array.dtype) not in allowed:
                 raise InputError(f"{name!r} holds text or objects, not numbers")
             if array.size:
                 dataset.read(h5s.ALL, h5s.ALL, array)
         return arrays.get("", arrays)
 
     def _open(self, name: str) -> Any:
+        if "/" in name:  # a step at a time, so that no link on the way is followed
+            first, rest = name.split("/", 1)
+            return self.group(first)._open(rest)
         key = name.encode()
-        if "/" in name or not self._handle.links.exists(key):
+        if not name or not self._handle.links.exists(key):
             raise InputError(f"it has no {name!r}")
         # A soft link is refused too, since its path may run through an external one.
         if self._handle.links.get_info(key).type != h5l.TYPE_HARD:

@@ -53,6 +53,7 @@ class Options:
         done_means: "terminated" or "truncated": what every end is, in a log that does not tell the two apart.
         time_limit: episodes of this many steps timed out, flagged or not. In such a log, the rest terminated.
         discrete, n_actions, action_labels: override the reading of the actions.
+        rescale: (low, high), the range that the stored actions' [-1, 1] stands for.
         initial_obs: the start states, or the path of an .npy file of them.
         actions: the actions that go with a sequence of dm-env timesteps.
         decimal, encoding: a text table's decimal mark and encoding.
@@ -83,6 +84,7 @@ class Options:
     discrete: bool | None = None
     n_actions: int | None = None
     action_labels: Sequence[Any] | None = None
+    rescale: Any = None
     initial_obs: Any = None
     actions: Any = None
     decimal: str | None = None

@@ -11,10 +11,11 @@ from ivope.importing import import_object, is_function_spec
 from ivope.io.pickles import is_a
 from ivope.io.policies.columns import PREFIX, ColumnPolicy
 from ivope.io.policies.functions import Adapted
-from ivope.io.policies.graphs import Graph, checked_bounds
+from ivope.io.policies.graphs import Graph
 from ivope.io.policies.names import default_names
 from ivope.io.policies.normalisation import REMEDY, Statistics, files_named_after
 from ivope.io.policies.sklearn_models import SklearnPolicy, is_sklearn_model
+from ivope.io.spaces import checked_bounds
 from ivope.ope.data.policies import Act, Declared, Policy, epsilon_greedy
 
 __all__ = ["load_policy", "named_policies"]
@@ -117,7 +118,7 @@ def _graph(path: str, vecnormalize: Any, bounds: Any) -> Graph:
     if vecnormalize is None and (beside := files_named_after(Path(path))):
         raise InputError(f"{beside[0]} lies beside {path}, and the graph may or may not apply it already; {REMEDY}")
     graph = pkgutil.resolve_name(f"{__name__}.{_GRAPHS[Path(path).suffix.lower()]}")(path)
-    graph.bounds = None if bounds is None else checked_bounds(bounds)
+    graph.bounds = None if bounds is None else checked_bounds("action_bounds", bounds)
     return graph
 
 

@@ -89,17 +89,5 @@ class Graph:
         return feed
 
 
-def checked_bounds(bounds: Any) -> np.ndarray:
-    """float32 [2, k], from a Gymnasium `Box` or from (low, high), each a number or one for each component."""
-    try:
-        ends = (bounds.low, bounds.high) if hasattr(bounds, "low") else bounds
-        low, high = np.broadcast_arrays(*(np.asarray(end, np.float32).ravel() for end in ends))
-        if np.isfinite([low, high]).all() and (low < high).all():
-            return np.stack([low, high])
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"action_bounds is {bounds!r}; give (low, high), finite and with low below high")
-
-
 def _fits(shape: tuple[int, ...], wanted: list[int | None]) -> bool:
     return len(shape) == len(wanted) and all(want in (None, size) for size, want in zip(shape, wanted, strict=True))

@@ -25,6 +25,8 @@ def samples(space, count):
         return {key: samples(part, count) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(samples(part, count) for part in space)
+    if isinstance(space, spaces.Text):
+        return [space.sample() for _ in range(count)]
     return np.array([space.sample() for _ in range(count)])
 
 
@@ -40,6 +42,7 @@ def create(tmp_path, monkeypatch):
                 actions=np.arange(length) % 2,
                 rewards=list(np.arange(length) + float(number)),
                 terminations=[False] * (length - 1) + [number % 2 == 0],
+                infos={"cost": [10.0 * step for step in range(length + 1)]},
                 truncations=[False] * (length - 1) + [number % 2 == 1],
             )
             for number, length in enumerate([2, 3, 1] * 4)  # more than ten, as episode_10 sorts before episode_2
@@ -69,6 +72,21 @@ def test_matches_minari_itself(kind, data_format, create, tmp_path):
                 getattr(data, name), np.concatenate([getattr(each, key) for each in episodes])
             )
         assert (data.n_actions, data.truncated.sum(), data.episode_index.max()) == (4, 6, 11)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("beside", [spaces.Discrete(3), spaces.Box(0, 1, (2,))], ids=["a table", "arrays"])
+def test_text_observations_and_infos(beside, data_format, create):
+    dataset = create(spaces.Dict(mission=spaces.Text(2, charset="abé"), other=beside), data_format)
+    missions = [text for episode in dataset for text in episode.observations["mission"][:-1]]
+    texts = sorted({text for episode in dataset for text in episode.observations["mission"]})
+    for source in ("toy/log-v0", dataset):
+        data = load(source, outcomes="cost")
+        assert data.outcomes["cost"].tolist() == [10, 20, 10, 20, 30, 10] * 4
+        if data.schema:
+            assert list(data.schema.restore(data.obs)["mission"]) == missions
+        else:
+            assert [texts[code] for code in data.obs["mission"]] == missions and texts[0] in data.notes[0]
 
 
 def test_the_named_environment_is_never_built(create, tmp_path):

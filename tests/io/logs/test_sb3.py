@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -94,6 +95,43 @@ def test_box_actions_are_scaled_back(tmp_path):
     for data in live_and_pickled(model, tmp_path):
         np.testing.assert_allclose(data.action, column(spies, "action"), atol=1e-5)
         assert not data.discrete
+
+
+def filled_by_hand(env, act):
+    """As CleanRL fills it: with the environment's own actions, and with no flag at a time-out."""
+    spy, rng = Spy(env), np.random.default_rng(0)
+    buffer = ReplayBuffer(400, env.observation_space, env.action_space, "cpu", handle_timeout_termination=False)
+    obs, _ = spy.reset(seed=0)
+    for _ in range(300):
+        after, reward, terminated, truncated, info = spy.step(action := act(rng))
+        buffer.add(obs, after, np.array(action), reward, terminated, [info])
+        obs = spy.reset()[0] if terminated or truncated else after
+    return buffer, [spy]
+
+
+def pendulum(low, high):
+    return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(low), np.float32(high))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-2, 2), (-0.4, 0.4), (0, 1), (1, 7), (-1, 1)])
+def test_actions_are_the_environments_own_whoever_filled_the_buffer(low, high):
+    by_hand = filled_by_hand(pendulum(low, high), lambda rng: rng.uniform(low, high, 1))
+    model, spies = trained(lambda: pendulum(low, high), SAC)
+    for buffer, seen in (by_hand, (model.replay_buffer, spies)):
+        np.testing.assert_allclose(load(buffer).action, column(seen, "action"), atol=1e-5)
+
+
+def test_actions_that_could_be_either_need_the_option():
+    buffer, spies = filled_by_hand(pendulum(-2, 2), lambda rng: rng.uniform(-0.5, 0.5, 1))
+    with pytest.raises(InputError, match="--rescale"):
+        load(buffer)
+    np.testing.assert_allclose(load(buffer, rescale=(-1, 1)).action, column(spies, "action"), atol=1e-6)
+    np.testing.assert_allclose(load(buffer, rescale=(-2, 2)).action, 2 * column(spies, "action"), atol=1e-6)
+
+
+def test_time_outs_with_no_flag_show_that_dones_are_terminations():
+    buffer, spies = filled_by_hand(cartpole(), lambda rng: rng.integers(2))
+    np.testing.assert_array_equal(load(buffer).terminated, column(spies, "terminated"))
 
 
 def test_integer_observations_are_scalars(tmp_path):

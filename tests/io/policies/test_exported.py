@@ -43,6 +43,8 @@ class Varied(torch.nn.Module):
 
 
 def exported(module, example, path):
+    if path.suffix == ".pt2" and torch.__version__ < "2.9":
+        pytest.skip("older versions of torch pickle the weights")
     if path.suffix == ".onnx":
         torch.onnx.export(module, example, path, input_names=["obs"], dynamic_axes={"obs": {0: "n"}}, dynamo=False)
     else:
