@@ -26,7 +26,7 @@ class Density:
 
     networks: Networks
     skips: Tensor
-    stretches: Tensor
+    residuals: Tensor
     mixture: Mixture
     linear: Tensor
     basis: Tensor
@@ -43,6 +43,7 @@ class Density:
         steps: int,
         least_spread: float,
         generator: torch.Generator,
+        in_rounds: bool = False,
     ) -> "Density":
         """Fits the mean first, and then splits it into components, so that each keeps one role for all inputs.
 
@@ -51,16 +52,13 @@ class Density:
             least_spread: of a component, relative to the spread that the linear prediction leaves.
         """
         sample = spread_rows(len(rows.inputs), min(50_000, 2**23 // rows.targets.shape[1]))
-        inputs = functional.pad(rows.inputs[sample], (1, 0), value=1.0).double()
-        ridge = 1e-6 * torch.eye(inputs.shape[1], device=inputs.device)
-        factor = torch.linalg.cholesky(inputs.T @ inputs + ridge)
-        linear = torch.cholesky_solve(inputs.T @ rows.targets[sample].double(), factor).float()
+        linear = least_squares(functional.pad(rows.inputs[sample], (1, 0), value=1.0), rows.targets[sample])
         residual = rows.targets - _trend(linear, rows.inputs)
         encoder, basis = _leading_axes(residual[sample], resolution)
         rows = replace(rows, targets=residual @ encoder)
 
         means = Networks.new(members, (rows.inputs.shape[1], *hidden, len(basis)), generator)
-        means = train(means, _distance, rows, f"{label}: means", steps // 4, generator)
+        means = train(means, _distance, rows, f"{label}: means", steps // 4, generator, in_rounds=in_rounds)
         # Along these axes, what is noise is apart from what the inputs determine.
         errors = rows.targets - in_chunks(means.member(0), rows.inputs)
         surprises, errors = errors.square().sum(1), errors[sample]
@@ -74,14 +72,14 @@ class Density:
         mixture = Mixture(5 if len(basis) <= 12 else 3 if len(basis) <= 32 else 2, len(basis), least_spread)
         networks = Networks([*means.layers[:-1], _split(means.layers[-1] @ turn, errors @ turn, mixture, generator)])
         networks = train(
-            networks.copy(), mixture.surprise, rows, f"{label}: spreads", steps - steps // 4, generator, rate=0.005
+            networks.copy(), mixture.surprise, rows, f"{label}: spreads", steps - steps // 4, generator, rate=0.005, in_rounds=in_rounds
         )
-        skips, stretches = zip(*(_finish(networks, member, mixture, rows) for member in range(members)), strict=True)
-        return cls(networks, torch.stack(skips), torch.stack(stretches), mixture, linear, basis)
+        skips, residuals = zip(*(_finish(networks, member, mixture, rows, generator) for member in range(members)), strict=True)
+        return cls(networks, torch.stack(skips), torch.stack(residuals), mixture, linear, basis)
 
     def draw(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """`[members, n, inputs]` to `[members, n, targets]`."""
-        noise = self.mixture.draw(self._outputs(inputs), self.stretches[:, None], generator)
+        noise = self.mixture.draw(self._outputs(inputs), self.residuals, generator)
         return _trend(self.linear, inputs) + noise @ self.basis
 
     def surprise(self, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -92,8 +90,19 @@ class Density:
         return self.networks(inputs).add_(affine(self.skips, inputs))
 
 
-def _finish(networks: Networks, member: int, mixture: Mixture, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Refits a member's last layer on all its rows, in place, and returns its skip layer and its stretch."""
+def least_squares(inputs: Tensor, targets: Tensor) -> Tensor:
+    """Coefficients `[inputs, targets]`, with only the ridge that collinear inputs need."""
+    gram = 1e-4 * torch.eye(inputs.shape[1], dtype=torch.float64, device=inputs.device)
+    products = gram.new_zeros(inputs.shape[1], targets.shape[1])
+    for part in chunks(*inputs.shape):
+        own = inputs[part].double()
+        gram += own.T @ own
+        products += own.T @ targets[part].double()
+    return torch.cholesky_solve(products, torch.linalg.cholesky(gram)).float()
+
+
+def _finish(networks: Networks, member: int, mixture: Mixture, rows: Rows, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Refits a member's last layer on all its rows, in place, and returns its skip layer and its residuals."""
     last = networks.layers[-1][member]
     skip = last.new_zeros(rows.inputs.shape[1] + 1, last.shape[1])
     own = (~rows.held_out(member) | rows.held_out(member).all()).nonzero()[:, 0]
@@ -107,7 +116,8 @@ def _finish(networks: Networks, member: int, mixture: Mixture, rows: Rows) -> tu
     logits = mixture.parts(last)[0]
     logits.copy_(settled_logits(logits.clone(), hidden, misfits.T.contiguous(), rows.weight[own]))
     some = spread_rows(len(own), 30_000)
-    return skip, mixture.stretch(hidden[some] @ last + inputs[some] @ skip, targets[some], rows.weight[own][some])
+    outputs = hidden[some] @ last + inputs[some] @ skip
+    return skip, mixture.residuals(outputs, targets[some], rows.weight[own][some], generator)
 
 
 def _leading_axes(residual: Tensor, resolution: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ivope.numerics.sampling import spread_rows
+from ivope.numerics.sampling import row_sampler, spread_rows
 
 # Components are fitted as Student's t, so that one surprising row cannot wreck a sharp fit.
 FREEDOM = 12
+RESIDUALS = 4096  # kept for each component
+LARGEST_RESIDUAL = 12
 
 
 @dataclass(frozen=True)
@@ -40,22 +42,32 @@ class Mixture:
         logits = outputs[..., : self.components]
         return logits.logsumexp(-1) - (logits - self.misfits(outputs, targets)).logsumexp(-1)
 
-    def draw(self, outputs: Tensor, stretch: Tensor, generator: torch.Generator) -> Tensor:
-        """Gaussian draws from the components, whose spreads are multiplied by `stretch` `[.., components, size]`."""
+    def draw(self, outputs: Tensor, residuals: Tensor, generator: torch.Generator) -> Tensor:
+        """Draws for `[members, n, outputs]`: a component's mean, plus its spread times one of its `residuals`."""
         logits, means, raw = self.parts(outputs)
         running = (logits - logits.amax(-1, keepdim=True)).exp_().cumsum(-1)
         place = torch.rand(running[..., :1].shape, generator=generator, device=outputs.device) * running[..., -1:]
         chosen = torch.searchsorted(running, place).clamp_(max=self.components - 1)
         index = chosen[..., None].expand(*chosen.shape, self.size)
-        mean, raw, stretch = (part.gather(-2, index)[..., 0, :] for part in (means, raw, stretch.expand_as(means)))
-        return mean + self.spread(raw) * stretch * torch.randn(mean.shape, generator=generator, device=outputs.device)
+        mean, raw = (part.gather(-2, index)[..., 0, :] for part in (means, raw))
+        donor = torch.randint(RESIDUALS, chosen.shape[:2], generator=generator, device=outputs.device)
+        member = torch.arange(len(outputs), device=outputs.device)[:, None]
+        return mean + self.spread(raw) * residuals[member, chosen[..., 0], donor]
 
-    def stretch(self, outputs: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
-        """What makes each component's draws as spread out as its own rows are, `[components, size]`."""
+    def residuals(self, outputs: Tensor, targets: Tensor, weight: Tensor, generator: torch.Generator) -> Tensor:
+        """A sample of each component's own rows, standardised and sorted, `[components, RESIDUALS, size]`.
+
+        Unlike Gaussian draws these keep the mean, the skew and the tails of the rows.
+        """
         logits, means, raw = self.parts(outputs)
-        shares = ((logits - self.misfits(outputs, targets)).softmax(1) * weight[:, None])[..., None]
-        squares = ((targets[:, None] - means) / self.spread(raw)).square().clamp(max=25)
-        return (((shares * squares).sum(0) + 1) / (shares.sum(0) + 1)).sqrt()
+        shares = (logits - self.misfits(outputs, targets)).softmax(1) * weight[:, None] + 1e-30
+        standard = ((targets[:, None] - means) / self.spread(raw)).clamp(-LARGEST_RESIDUAL, LARGEST_RESIDUAL)
+        pools = []
+        for share, own in zip(shares.T, standard.transpose(0, 1), strict=True):
+            pool = own[row_sampler(share, generator)(RESIDUALS)]
+            pool += share @ own / share.sum() - pool.mean(0)
+            pools.append(pool[pool[:, -1].argsort()])
+        return torch.stack(pools)
 
 
 def straighten_jumps(

@@ -1,33 +1,44 @@
-"""One learned model of (s', r, terminated) given (s, a), which serves every policy."""
+"""One learned model of (s', signals, terminated) given (s, a), which serves every policy."""
 
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ivope.nn.density import Density
-from ivope.nn.ensemble import FOLDS, Rows, folds
+from ivope.nn.ensemble import Rows, folds
 from ivope.numerics.chunks import floats
-from ivope.numerics.sampling import generator_for, spread_rows
-from ivope.numerics.whitening import Whitener
+from ivope.numerics.sampling import generator_for
+from ivope.numerics.threads import threads_for
 from ivope.ope.data.log import Log
-from ivope.ope.model.heads import Head, fit_ending, fit_reward
+from ivope.ope.model.ends import Limits, find_limits
+from ivope.ope.model.heads import Head, fit_chance, fit_signals
+from ivope.ope.model.inputs import ActionInputs, StateInputs, relevant_columns
+from ivope.ope.model.regressors import Widths
 from ivope.ope.model.state_space import StateSpace
+from ivope.ope.model.transition import Transition, continuous_columns
+from ivope.ope.model.variables import discrete_variables
 
-MEMBERS = FOLDS
-ROUNDING = 3e-7  # of float32
+DEEP_COLUMNS = 8  # from so many continuous columns on, a mixture's few components describe the noise poorly
+# A deep model of a log this long has fewer members, each trained for longer and kept from fewer rows.
+LONG_LOG, LONG_MEMBERS, LONG_FOLDS = 60_000, 3, 30
 
 
-def steps_for(log: Log, most: int) -> int:
+def steps_for(rows: int, most: int) -> int:
     """A log of fewer than 100,000 rows gets fewer training steps, and a very short one fewer still."""
-    return round(most * min(1, len(log) / 100_000) ** 0.3 * min(1, max(len(log), 1000) / 8000) ** 0.5)
+    return max(8, round(most * min(1, rows / 100_000) ** 0.3 * min(1, max(rows, 500) / 8000) ** 0.5))
 
 
 class Step(NamedTuple):
-    """A drawn next state `[n, d]`, given that the episode goes on; the mean of each signal `[n, signals]`; the chance
-    that it goes on; and how far the draw lay outside the logged limits, in units of a column's range."""
+    """One drawn step for each row. Its backup is reward + gamma * survival * V(next_obs).
+
+    Attributes:
+        reward: the mean of each signal, `[n, signals]`.
+        survival: the chance that the episode goes on to `next_obs`.
+        excess: how far the draw lay outside the logged limits, in units of a column's range.
+    """
 
     next_obs: np.ndarray
     reward: np.ndarray
@@ -36,83 +47,96 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Encoder:
-    """(s, a) as a network's input: the whitened state, then the one-hot or whitened action."""
-
-    states: Whitener
-    actions: Whitener | int
-    device: torch.device
-
-    @classmethod
-    def of(cls, log: Log, device: torch.device) -> "Encoder":
-        actions = log.n_actions or Whitener.of(log.action)
-        return cls(Whitener.of(log.obs, log.pixels), actions, device)
-
-    def __call__(self, obs: np.ndarray, action: np.ndarray) -> Tensor:
-        if isinstance(self.actions, Whitener):
-            encoded = self.actions(action)
-        else:
-            encoded = np.zeros((len(obs), self.actions), np.float32)
-            encoded[np.arange(len(obs)), action] = 2
-        return floats(np.concatenate([self.states(obs), encoded], 1), self.device)
-
-
-@dataclass(frozen=True, eq=False)
 class Dynamics:
-    """An ensemble. Member m was not trained on the rows whose `fold` is m.
+    """An ensemble. Member m was not trained on the rows whose `fold` is m; -1 marks rows that all were trained on.
 
     Attributes:
-        change: the density of s' - s given that the episode goes on. None if none ever does.
-        ending: the logit of the chance that it ends.
-        reward: the mean reward if it goes on, and if it ends.
+        states: the inputs from the relevant columns, and from the others.
+        limits, ending: ends that the next state shows, and the chance of any other.
+        signals: their means if the episode goes on, and if it ends.
+        episode_share: of the usual number of rollouts, as a large network is slower to ask.
     """
 
     STEPS: ClassVar[int] = 2200
 
-    encode: Encoder
-    space: StateSpace
-    change: Density | None
+    actions: ActionInputs
+    states: tuple[StateInputs, StateInputs]
+    widths: Widths
+    transition: Transition
+    limits: Limits
     ending: Head
-    rewards: list[Head]
+    signals: tuple[Head, Head]
     fold: np.ndarray
-    members: int = MEMBERS
-    episode_share: float = 1.0
-
-    @property
-    def device(self) -> torch.device:
-        return self.encode.device
+    members: int
+    device: torch.device
+    episode_share: float
 
     @classmethod
     def fit(cls, log: Log, seed: int, device: torch.device, steps: int | None = None) -> "Dynamics":
-        steps, generator = steps_for(log, steps or cls.STEPS), generator_for(seed, device)
-        encode, fold = Encoder.of(log, device), folds(len(log), generator)
-        moved = floats(log.next_obs - log.obs, device)
-        rows = Rows(encode(log.obs, log.action), moved, floats(log.weight, device), fold)
-        change = None
-        if not log.terminated.all():
-            width = 64 if encode.states.size <= 8 else 96
-            change = Density.fit(
-                rows.where(~log.terminated),
-                floats(ROUNDING * np.abs(log.obs[spread_rows(len(log), 10_000)]).max(0), device),
-                "learning the transitions",
-                members=MEMBERS,
-                hidden=(width, width),
-                steps=steps,
-                least_spread=0.005,
-                generator=generator,
+        """`steps` is the most training steps for a small network; the others' are in proportion."""
+        most, generator = steps or cls.STEPS, generator_for(seed, device)
+        limits, passed, next_obs = find_limits(log)
+        known = passed | ~log.terminated
+        obs, reached = (side if known.all() else side[known] for side in (log.obs, next_obs))
+        space = StateSpace.of([log.obs, next_obs, log.start_obs], obs, reached)
+        space = replace(space, tick=np.where(log.layout.features, space.tick, 0))
+        variables, changing = discrete_variables(log, space, obs, reached), np.isnan(space.tick)
+        relevant = relevant_columns(log, space, variables)
+        relevant[limits.columns] = True
+        actions = ActionInputs.of(log)
+        near, far = (
+            StateInputs.of(log, space, variables, mask) for mask in (relevant, log.layout.features & ~relevant)
+        )
+        parts = actions(log.action), near(log.obs), far(log.obs)
+        widths = Widths(parts[0].shape[1], parts[0].shape[1] + parts[1].shape[1])
+        inputs = floats(np.concatenate(parts, 1), device)
+        del parts
+
+        rows = Rows(inputs, inputs[:, :0], floats(log.weight, device), folds(len(log), generator))
+        deep = None
+        if (continuous_columns(changing, variables) & relevant).sum() >= DEEP_COLUMNS and not log.pixels.any():
+            long = len(log) >= LONG_LOG
+            deep = round(3.2 * most * min(1, len(log) / 300_000) ** 0.7), 1024 if long else 256
+            if long:
+                fold = folds(len(log), generator, LONG_FOLDS)
+                rows = replace(rows, fold=fold.where(fold < LONG_MEMBERS, -1), members=LONG_MEMBERS, kept_from=1)
+
+        def head_steps(mask: np.ndarray) -> int:
+            return steps_for(int(mask.sum()), most // 2)
+
+        with nullcontext() if deep else threads_for(0):
+            own = replace(rows, inputs=inputs[:, : widths.relevant])
+            own = replace(own, weight=own.weight * floats(_early(log), device)) if deep else own
+            settings = steps_for(len(log), most), deep, generator
+            transition = Transition.fit(space, variables, changing, relevant, own.take(known), obs, reached, *settings)
+        with threads_for(0):
+            ending = fit_chance(rows.take(~passed), log.terminated[~passed], widths, head_steps(~passed), generator)
+            going, last = (
+                fit_signals(rows.take(mask), log.signals[mask], widths, head_steps(mask), generator)
+                for mask in (~log.terminated, log.terminated)
             )
-        ending = fit_ending(log, rows, steps // 2, generator)
-        rewards = [fit_reward(log, signal, rows, steps // 2, generator) for signal in log.signals.T]
-        space = StateSpace.of(log)
-        return cls(encode, space, change, ending, rewards, fold.cpu().numpy())
+        fold, share = rows.fold.cpu().numpy(), 1.0 if not deep else 0.125 if rows.kept_from == 1 else 0.4
+        return cls(
+            actions, (near, far), widths, transition, limits, ending, (going, last), fold, rows.members, device, share
+        )
 
     @torch.no_grad()
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:
         """One step from flat observations. The rows are dealt to the members in equal, consecutive parts."""
-        inputs = self.encode(obs, action).unflatten(0, (MEMBERS, -1))
-        survival = torch.sigmoid(-self.ending(inputs).flatten().double())
-        going, ending = torch.stack([head(inputs).flatten(0, 1).double().T for head in self.rewards], 2)
-        reward, excess = torch.lerp(ending, going, survival[:, None]), np.zeros(len(obs))
-        if self.change:
-            obs, excess = self.space.project(obs + self.change.draw(inputs, generator).flatten(0, 1).cpu().numpy())
-        return Step(obs, reward.cpu().numpy(), survival.cpu().numpy(), excess)
+        parts = [self.actions(action), *(states(obs) for states in self.states)]
+        inputs: Tensor = floats(np.concatenate(parts, 1), self.device).unflatten(0, (self.members, -1))
+        next_obs = self.transition.draw(obs, inputs[..., : self.widths.relevant], generator)
+        survival = (1 - self.ending(inputs)[:, 0].cpu().numpy()) * ~self.limits.passed(next_obs)
+        excess = self.transition.space.project(next_obs)
+        reward = self.signals[0](inputs).cpu().numpy()
+        if (survival < 1).any():
+            reward = reward + (1 - survival[:, None]) * (self.signals[1](inputs).cpu().numpy() - reward)
+        return Step(next_obs, reward, survival, excess)
+
+
+def _early(log: Log) -> np.ndarray:
+    """Row weights that give half of the effort to the early steps of episodes, as the discount does."""
+    order = np.argsort(log.episode, kind="stable")
+    step = np.empty(len(log))
+    step[order] = np.arange(len(log)) - np.searchsorted(log.episode[order], log.episode[order])
+    return (1 + log.gamma**step / np.mean(log.gamma**step)) / 2

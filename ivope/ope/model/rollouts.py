@@ -76,6 +76,9 @@ def roll_out(log: Log, dynamics: Dynamics, policy: Policy, episodes: int, seed: 
     # `origin` names the episode that each survivor of thinning descends from.
     obs, origin, weight = log.start_obs[starts.ravel()], np.arange(starts.size), np.full(starts.shape, 1 / count)
     totals, excess, seen = np.zeros((starts.size, log.signals.shape[1])), np.zeros(starts.size), []
+    # Weight that thinning takes from an episode earns the member's mean meanwhile. That leaves each member's total as it
+    # is, and keeps the luck of thinning out of the segments' values and the standard error.
+    lent = np.zeros(starts.shape)
     length = min(returns.length(NEGLIGIBLE), returns.horizon or MAX_STEPS)
     rate = VISITS / min(returns.steps, 1 / max(log.terminated.mean(), 1e-9))  # states kept for each unit of weight
     for step in progress.steps(f"rollouts of {policy.name}", length):
@@ -88,20 +91,25 @@ def roll_out(log: Log, dynamics: Dynamics, policy: Policy, episodes: int, seed: 
         action = draw_actions(choice, for_actions) if log.n_actions else choice
         obs, reward, survival, excess = dynamics.step(obs, action, generator)
         earned = weight.reshape(-1, 1) * reward
-        np.add.at(totals, origin, earned)
+        usual = earned.reshape(*weight.shape, -1).sum(1) / mass[:, None]
+        earned = _by_origin(earned, origin, starts.size) + (lent[..., None] * usual[:, None]).reshape(totals.shape)
+        totals += earned
         weight = weight * log.gamma * survival.reshape(weight.shape) + 1e-300
         left = weight.sum(1, keepdims=True)
+        lent *= left / mass[:, None]
         if left.max() < NEGLIGIBLE * 1e-3:
             break
         if step % THINNING_INTERVAL == THINNING_INTERVAL - 1 and step < length - 1:
             kept = _resample(weight, max(LEAST_EPISODES, math.ceil(count * left.mean() ** 0.5)), for_thinning)
             rows = (kept + weight.shape[1] * np.arange(members)[:, None]).ravel()
+            lent += np.bincount(origin, weight.ravel(), starts.size).reshape(starts.shape)
             obs, origin, excess = obs[rows], origin[rows], excess[rows]
             weight = np.repeat(left / kept.shape[1], kept.shape[1], 1)
+            lent -= np.bincount(origin, weight.ravel(), starts.size).reshape(starts.shape)
     if log.gamma < 1:  # what is left goes on as the last step did
         decay = np.minimum(left[:, 0] / mass, log.gamma)
         rest = decay * (1 - decay ** ((returns.horizon or math.inf) - step - 1)) / (1 - decay)
-        np.add.at(totals, origin, earned * np.repeat(rest, weight.shape[1])[:, None])
+        totals += earned * np.repeat(rest, count)[:, None]
 
     totals = totals.reshape(members, count, -1) * count
     within = np.stack([totals[:, segment[:count] == index].mean(1) for index in range(segment_of.max() + 1)], 1)
@@ -109,6 +117,10 @@ def roll_out(log: Log, dynamics: Dynamics, policy: Policy, episodes: int, seed: 
     deviations = (totals - within[:, segment[:count]]).reshape(starts.size, -1) * share[:, None]
     unfinished = float(left.mean()) if returns.patience else 0.0
     return Rollouts(values, within, _error(deviations, starts.ravel()), unfinished, _visits(seen, for_visits))
+
+
+def _by_origin(values: np.ndarray, origin: np.ndarray, count: int) -> np.ndarray:
+    return np.column_stack([np.bincount(origin, column, count) for column in values.T])
 
 
 def _affordable(log: Log, dynamics: Dynamics, episodes: int) -> int:
@@ -134,7 +146,7 @@ def _error(deviations: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """The standard error of the mean of `[episodes, signals]`. Start states add none once each is run several times."""
     runs, freedom = np.bincount(starts), len(starts)
     if runs.min() > 1:
-        means = np.column_stack([np.bincount(starts, column) / runs for column in deviations.T])
+        means = _by_origin(deviations, starts, len(runs)) / runs[:, None]
         deviations, freedom = deviations - means[starts], len(starts) - len(runs)
     return np.sqrt(np.square(deviations).sum(0) / freedom / len(starts))
 
