@@ -72,9 +72,18 @@ class Density:
         mixture = Mixture(5 if len(basis) <= 12 else 3 if len(basis) <= 32 else 2, len(basis), least_spread)
         networks = Networks([*means.layers[:-1], _split(means.layers[-1] @ turn, errors @ turn, mixture, generator)])
         networks = train(
-            networks.copy(), mixture.surprise, rows, f"{label}: spreads", steps - steps // 4, generator, rate=0.005, in_rounds=in_rounds
+            networks.copy(),
+            mixture.surprise,
+            rows,
+            f"{label}: spreads",
+            steps - steps // 4,
+            generator,
+            rate=0.005,
+            in_rounds=in_rounds,
         )
-        skips, residuals = zip(*(_finish(networks, member, mixture, rows, generator) for member in range(members)), strict=True)
+        skips, residuals = zip(
+            *(_finish(networks, member, mixture, rows, generator) for member in range(members)), strict=True
+        )
         return cls(networks, torch.stack(skips), torch.stack(residuals), mixture, linear, basis)
 
     def draw(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
@@ -101,7 +110,9 @@ def least_squares(inputs: Tensor, targets: Tensor) -> Tensor:
     return torch.cholesky_solve(products, torch.linalg.cholesky(gram)).float()
 
 
-def _finish(networks: Networks, member: int, mixture: Mixture, rows: Rows, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _finish(
+    networks: Networks, member: int, mixture: Mixture, rows: Rows, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     """Refits a member's last layer on all its rows, in place, and returns its skip layer and its residuals."""
     last = networks.layers[-1][member]
     skip = last.new_zeros(rows.inputs.shape[1] + 1, last.shape[1])

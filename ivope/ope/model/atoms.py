@@ -34,7 +34,9 @@ class Atoms:
             counts = np.bincount(events[~settled], minlength=4)[1:]
             allowed[1:] = counts >= np.maximum(LEAST_ROWS, LEAST_SHARES * len(obs))
             if allowed[1:].any():
-                variables.append(Variable(group, np.arange(4)[:, None], True, np.zeros(0, int), np.flatnonzero(allowed)))
+                variables.append(
+                    Variable(group, np.arange(4)[:, None], True, np.zeros(0, int), np.flatnonzero(allowed))
+                )
                 possible.append(allowed)
                 settled |= (events == STAYS) & (len(group) > 1)
         return cls(space, variables, np.array(possible, bool).reshape(-1, 4))

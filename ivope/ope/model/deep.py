@@ -1,6 +1,7 @@
 """The change of many continuous columns: a location and a scale from a residual network that grows while it pays."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,7 @@ ROUNDS = (2, 1 / 60), (3, 3 / 60), (4, 11 / 60), (5, 45 / 60)
 PAYING_GAIN = 0.03  # in held-out log-likelihood for each column, which is about the share by which errors fell
 # A round leaves at most this share of the model's own squared error, and all of the real noise.
 OWN_ERROR_LEFT = 0.7
+BEST_PREDICTED = 0.15  # the share of rows whose scale bounds a noise that is the same everywhere
 CHECK_ROWS = 6000
 LOG_SCALES = -7.0, 3.0
 
@@ -29,15 +31,21 @@ LOG_SCALES = -7.0, 3.0
 class DeepChange:
     """change = [inputs, 1] @ linear + size * (location + scale * noise), the noise being a logged row's.
 
+    Errors on held-out rows are real noise plus the model's own, and drawing its own would shake a robot off its feet.
+    Real noise is shared by the members, and either outlasts more training or shows in the best-predicted rows.
+
     Attributes:
         layers: `[members, inputs, outputs]` each. The last gives the locations and the log scales.
-        noise: `[rows, columns]`, held-out errors over their scales, shrunk to the part that is real noise.
+        noise: `[rows, columns]`, held-out errors over their scales, shrunk to the part that members share.
+        lasting, floor: for each column, draws use `lasting` times the scale, or up to `floor` if that is more.
     """
 
     linear: Tensor
     size: Tensor
     layers: list[Tensor]
     noise: Tensor
+    lasting: Tensor
+    floor: Tensor
 
     @classmethod
     def fit(cls, rows: Rows, resolution: Tensor, steps: int, batch: int, generator: torch.Generator) -> "DeepChange":
@@ -49,7 +57,7 @@ class DeepChange:
         targets /= size
         held = [rows.held_out(member) for member in range(rows.members)]
         draws = [row_sampler(rows.weight * (~mask | mask.all()) + 1e-30, generator) for mask in held]
-        checks = [(mask | ~mask.any()).nonzero()[:, 0] for mask in held]
+        checks = [((own := rows.fold == member) | ~own.any()).nonzero()[:, 0] for member in range(rows.members)]
         count = min(CHECK_ROWS, *map(len, checks))
         check = torch.stack([own[spread_rows(len(own), count)] for own in checks])
 
@@ -71,8 +79,7 @@ class DeepChange:
         for index, (blocks, share) in enumerate(ROUNDS):
             added = [layer(WIDTH, WIDTH, 0.1 if index else 0.5) for _ in range(blocks + 2 - len(layers))]
             grown = [own.clone() for own in (*layers[:-1], *added, layers[-1])]
-            index_draws = lambda count: torch.stack([draw(count) for draw in draws])  # noqa: E731
-            _train(grown, inputs, targets, index_draws, max(4, round(steps * share)), batch)
+            _train(grown, inputs, targets, draws, max(4, round(steps * share)), batch)
             new_loss, new_error, new_noise = judged(grown)
             gain = (loss - new_loss).nan_to_num(-1.0)
             if gain.mean() > 0 or not index:
@@ -84,14 +91,22 @@ class DeepChange:
                 break
         helped = loss < plain[0]  # any other column is left linear
         layers[-1] *= helped.repeat(2)
-        return cls(linear, size, layers, torch.where(helped, noise * real.sqrt(), plain[1]))
+        noise = torch.where(helped, noise, plain[1])
+        # Member m - 1 was kept from the same rows, unless the log is long enough for that not to matter.
+        location, log_scale = _outputs(layers, inputs[check])
+        other = _outputs([layer.roll(1, 0) for layer in layers], inputs[check])[0]
+        one, two = (((targets[check] - own) / log_scale.exp()).flatten(0, 1).clamp(-5, 5) for own in (location, other))
+        shared = (2 * (one * two).mean(0) / (one**2 + two**2).mean(0).clamp(min=1e-30)).clamp(0, 1)
+        floor = log_scale.flatten(0, 1).quantile(BEST_PREDICTED, 0).exp()
+        return cls(linear, size, layers, noise * shared.sqrt(), real.sqrt(), floor)
 
     def draw(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """`[members, n, inputs]` to `[members, n, columns]`."""
         inputs = functional.pad(inputs, (0, 1), value=1.0)
         location, log_scale = _outputs(self.layers, inputs)
         donors = torch.randint(len(self.noise), inputs.shape[:2], generator=generator, device=inputs.device)
-        return inputs @ self.linear + self.size * (location + log_scale.exp() * self.noise[donors])
+        scale = torch.maximum(self.lasting * log_scale.exp(), torch.minimum(log_scale.exp(), self.floor))
+        return inputs @ self.linear + self.size * (location + scale * self.noise[donors])
 
 
 def _outputs(layers: list[Tensor], inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,7 +117,9 @@ def _outputs(layers: list[Tensor], inputs: Tensor) -> tuple[Tensor, Tensor]:
     return location, log_scale.clamp(*LOG_SCALES)
 
 
-def _train(layers: list[Tensor], inputs: Tensor, targets: Tensor, draw, steps: int, batch: int) -> None:
+def _train(
+    layers: list[Tensor], inputs: Tensor, targets: Tensor, draws: list[Callable[[int], Tensor]], steps: int, batch: int
+) -> None:
     """Steps on the Laplace likelihood, in place.
 
     Each term is weighted by the root of its scale (Seitzer et al. 2022). Otherwise the network calls hard rows, such
@@ -113,7 +130,7 @@ def _train(layers: list[Tensor], inputs: Tensor, targets: Tensor, draw, steps: i
     waiting: list[Tensor] = []
     with threads_for(len(layers[0]) * batch * WIDTH**2):
         for _ in progress.steps("learning the transitions", steps):
-            waiting = waiting or list(draw(64 * batch).split(batch, 1))
+            waiting = waiting or list(torch.stack([draw(64 * batch) for draw in draws]).split(batch, 1))
             rows = waiting.pop()
             location, log_scale = _outputs([layer.to(precision) for layer in layers], inputs[rows].to(precision))
             loss = (targets[rows] - location).abs() * (-log_scale).exp() + log_scale

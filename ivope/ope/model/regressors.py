@@ -126,7 +126,9 @@ class Network:
         boost = 1 + np.convolve(rows.targets[:, 0].cpu().numpy(), np.r_[np.full(10, 0.05), 0.5])[10:] / rate
         rows = replace(rows, inputs=rows.inputs[:, : widths.relevant], boost=floats(boost, generator.device))
         networks = Networks.new(rows.members, (widths.relevant, 32, 32, 1), generator)
-        return cls(train(networks, loss, rows, "learning the ends", steps, generator, judge=judge, in_rounds=rows.few), logit)
+        return cls(
+            train(networks, loss, rows, "learning the ends", steps, generator, judge=judge, in_rounds=rows.few), logit
+        )
 
     @property
     def width(self) -> int:

@@ -76,8 +76,8 @@ def roll_out(log: Log, dynamics: Dynamics, policy: Policy, episodes: int, seed: 
     # `origin` names the episode that each survivor of thinning descends from.
     obs, origin, weight = log.start_obs[starts.ravel()], np.arange(starts.size), np.full(starts.shape, 1 / count)
     totals, excess, seen = np.zeros((starts.size, log.signals.shape[1])), np.zeros(starts.size), []
-    # Weight that thinning takes from an episode earns the member's mean meanwhile. That leaves each member's total as it
-    # is, and keeps the luck of thinning out of the segments' values and the standard error.
+    # Weight that thinning takes from an episode earns the member's mean meanwhile. That leaves the member's total
+    # alone, and keeps the luck of thinning out of the segments' values and the standard error.
     lent = np.zeros(starts.shape)
     length = min(returns.length(NEGLIGIBLE), returns.horizon or MAX_STEPS)
     rate = VISITS / min(returns.steps, 1 / max(log.terminated.mean(), 1e-9))  # states kept for each unit of weight

@@ -63,7 +63,7 @@ class Transition:
         deep: tuple[int, int] | None,
         generator: torch.Generator,
     ) -> "Transition":
-        """`changing` and `relevant` are masks of columns. `deep` is the steps and batch of a `DeepChange`, if one is used."""
+        """`changing` and `relevant` are masks of columns. `deep` is a `DeepChange`'s steps and batch, or None."""
         device, continuous = generator.device, continuous_columns(changing, variables)
         moving = [variable for variable in variables if changing[variable.columns].any()]
         near = [variable for variable in moving if relevant[variable.columns[0]]]
@@ -91,7 +91,9 @@ class Transition:
             else:
                 hidden = (64, 64) if len(columns) <= 8 else (96, 96)
                 settings = {"members": rows.members, "hidden": hidden, "steps": steps, "least_spread": 0.005}
-                change = Density.fit(rows, resolution, "learning the transitions", **settings, generator=generator, in_rounds=rows.few)
+                change = Density.fit(
+                    rows, resolution, "learning the transitions", **settings, generator=generator, in_rounds=rows.few
+                )
         return cls(space, choices, idle, columns, atoms, change, drift)
 
     def draw(self, obs: np.ndarray, inputs: Tensor, generator: torch.Generator) -> np.ndarray:

@@ -16,7 +16,7 @@ MOST_CATEGORIES = 128
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """Columns that take the values `values[code]`. At a step the code moves by one of `moves`, or jumps to one of `jumps`.
+    """Columns that hold `values[code]`. At a step the code moves by one of `moves`, or jumps to one of `jumps`.
 
     A `category` enters a model one-hot. A count does not: it is told by the rare values in its tail.
     """
@@ -93,7 +93,9 @@ def _category(columns: np.ndarray, values: np.ndarray, after: np.ndarray) -> Var
     return Variable(columns, values, True, np.zeros(1, int), np.unique(after))
 
 
-def _count(columns: np.ndarray, values: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, even: bool) -> list[Variable]:
+def _count(
+    columns: np.ndarray, values: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, even: bool
+) -> list[Variable]:
     """Described by its moves or by its next values, whichever vary less. Nothing, if there are too many of those."""
     before, after = _codes(obs, values), _codes(next_obs, values)
     ends = np.unique([after.min(), after.max()])  # a reset or a refill can come from anywhere
