@@ -1,9 +1,10 @@
-"""Measures the time and peak memory of `ivope.load` on a large log in each binary format. Linux only.
+"""Measures the time and peak memory of `ivope.load` on a large log in each format. Linux only.
 
 python scripts/measure_loading.py [--rows N] [--only NAME]...
 """
 
 import argparse
+import base64
 import importlib
 import json
 import pickle
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import h5py
@@ -79,6 +80,42 @@ def write_parquet(data: Transitions, path: Path) -> None:
     parquet.write_table(pa.table(columns | {"episode": data.episode_index}), path)
 
 
+def episodes(data: Transitions, **names: str) -> Iterator[dict[str, np.ndarray]]:
+    """Each episode's arrays, under a library's own names."""
+    for start in range(0, len(data), EPISODE_STEPS):
+        yield {key: getattr(data, name)[start : start + EPISODE_STEPS] for key, name in names.items()}
+
+
+def write_rllib(data: Transitions, path: Path) -> None:
+    names = {"actions": "action", "rewards": "reward", "terminateds": "terminated", "truncateds": "truncated"}
+    with path.open("w") as file:
+        for episode in episodes(data, obs="obs", new_obs="next_obs", eps_id="episode_index", **names):
+            packed = {key: pa.compress(pickle.dumps(episode.pop(key)), "lz4") for key in ("obs", "new_obs")}
+            batch = {key: base64.b64encode(content).decode() for key, content in packed.items()}
+            print(json.dumps(batch | {key: array.tolist() for key, array in episode.items()}), file=file)
+
+
+def write_robomimic(data: Transitions, path: Path) -> None:
+    names = {"obs/state": "obs", "next_obs/state": "next_obs", "actions": "action", "rewards": "reward"}
+    with h5py.File(path, "w") as file:
+        for number, episode in enumerate(episodes(data, **names)):
+            file.create_group(f"data/demo_{number}").update(episode | {"dones": np.zeros(EPISODE_STEPS)})
+
+
+def write_tianshou(data: Transitions, path: Path) -> None:
+    arrays = {"obs": data.obs, "obs_next": data.next_obs, "act": data.action, "rew": data.reward}
+    with h5py.File(path, "w") as file:
+        file.create_group("_meta").update(arrays | {"terminated": data.terminated, "truncated": data.truncated})
+        file["last_index"] = [len(data) - 1]
+        file.attrs.update(maxsize=len(data), _size=len(data), _insertion_idx=0, _save_obs_next=True, stack_num=1)
+
+
+def write_lerobot(data: Transitions, path: Path) -> None:
+    columns = {"next.reward": data.reward, "next.done": data.terminated, "next.truncated": data.truncated}
+    columns |= {"observation.state": pa.FixedSizeListArray.from_arrays(data.obs.ravel(), OBS_SIZE)}
+    parquet.write_table(pa.table(columns | {"action": data.action, "episode_index": data.episode_index}), path)
+
+
 def write_buffer(data: Transitions, path: Path) -> None:
     from gymnasium import spaces
     from stable_baselines3.common.buffers import ReplayBuffer
@@ -102,6 +139,10 @@ WRITERS: dict[str, Callable[[Transitions, Path], None]] = {
     "d3rlpy": write_d3rlpy,
     "minari": write_minari,
     "parquet": write_parquet,
+    "rllib": write_rllib,
+    "robomimic": write_robomimic,
+    "tianshou": write_tianshou,
+    "lerobot": write_lerobot,
 }
 
 
@@ -116,13 +157,14 @@ def measure(path: str) -> dict[str, float]:
     before, start = resident_bytes("VmRSS"), time.process_time()
     data = ivope.load(path)
     seconds, peak = time.process_time() - start, resident_bytes("VmHWM") - before
-    size = sum(value.nbytes for value in vars(data).values() if isinstance(value, np.ndarray))
+    held = (part for value in vars(data).values() for part in (value.values() if isinstance(value, dict) else [value]))
+    size = sum(part.nbytes for part in held if isinstance(part, np.ndarray))
     return {"seconds": seconds, "size": size, "peak": peak}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--rows", type=int, default=2_000_000)
     parser.add_argument("--only", action="append", choices=WRITERS)
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -136,7 +178,7 @@ def main() -> None:
             WRITERS[name](data, Path(folder) / name)
             output = subprocess.check_output([sys.executable, __file__, "--measure", Path(folder) / name])
         seconds, size, peak = json.loads(output).values()
-        print(f"| {name} | {seconds:.1f} | {size / 1e6:.0f} | {peak / 1e6:.0f} | {peak / size:.2f} |", flush=True)
+        print(f"| {name} | {seconds:.2f} | {size / 1e6:.0f} | {peak / 1e6:.0f} | {peak / size:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def read(paths: list[Path], options: Options) -> Steps:
             raise InputError(f"it holds several agents ({listed(agents.tolist())}); write one agent's rows alone")
     if (timed_out := columns.pop(_TIMED_OUT, np.zeros(1))).any():
         columns.setdefault("truncateds", timed_out)
-    if "terminateds" in columns:
+    if "terminateds" in columns and not options.done:
         columns.pop("dones", None)
     if "action_logp" in columns:
         columns.setdefault("action_prob", np.exp(columns.pop("action_logp").astype(np.float64)))
@@ -56,7 +56,7 @@ def read(paths: list[Path], options: Options) -> Steps:
     if "action_prob" in columns and options.propensity is None and (columns["action_prob"] == 1).all():
         del columns["action_prob"]
         notes.append("'action_prob' is 1 on every row, as RLlib writes it even when exploring, so it was not used.")
-    mid_episode = _put_in_time_order(columns)
+    mid_episode = _put_in_time_order(columns) if options.step is None else np.zeros(0, int)
 
     options = layouts.with_columns(options, columns, propensity="action_prob")
     steps = from_columns(list(columns), choose(list(columns), options), columns.__getitem__, options)

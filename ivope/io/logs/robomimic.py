@@ -46,7 +46,7 @@ def _episode(demo: h5.Group, keys: Any, options: Options) -> dict[str, Any]:
 def _read_successes(steps: Steps, options: Options) -> None:
     """`dones` marks each step in a state of success, where a demonstration lingers; it may mark every last row too."""
     done, last, reward = steps.done, steps.cut, steps.reward.reshape(-1)
-    sparse = set(np.unique(reward)) == {0, 1} and done[reward == 1].all()
+    sparse = 0 < reward.mean() < 1 and np.isin(reward, (0, 1)).all() and done[reward == 1].all()
     if not sparse and not (done & ~last).any():
         return
     success = reward == 1 if sparse else done & (~last | np.r_[False, (done & ~last)[:-1]])
