@@ -99,21 +99,21 @@ def labelled(name, forest, logger_epsilon, epsilon, seed):
 
 
 @cache
-def shop(level, actions):
-    """Conversion chances of about expit(level), and a policy that knows half of what decides them."""
+def shop(level, actions, knows):
+    """Conversion chances of about expit(level), and a policy that follows what decides them, blurred, if it `knows`."""
     rng = np.random.default_rng(actions)
     slopes, blur, habit = rng.normal(0, 0.35, (3, 8, actions))
 
     def policy(x):
-        return mixed((x @ (slopes + blur)).argmax(1), actions, 0.05)
+        return mixed((x @ (knows * slopes + blur)).argmax(1), actions, 0.05)
 
     x = rng.normal(size=(4 * POOL, 8))
     return slopes, habit, policy, (policy(x) * expit(level + x @ slopes)).sum(1).mean()
 
 
-def sparse(level, actions, skew, seed):
+def sparse(level, actions, skew, seed, knows=1.0):
     """10,000 rows of clicks, or of lognormal revenue if `skew`."""
-    slopes, habit, policy, truth = shop(level, actions)
+    slopes, habit, policy, truth = shop(level, actions, knows)
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(10_000, 8))
 
@@ -147,6 +147,7 @@ TUNING = {
     "breast cancer": partial(labelled, "breast_cancer", False, 0.4, 0.1),
     "1% clicks": partial(sparse, -5.0, 10, 0.0),
     "skewed revenue": partial(sparse, -4.0, 20, 1.2),
+    "1% clicks, blind policy": partial(sparse, -5.0, 15, 0.0, knows=0.0),
     "hidden feature": partial(hidden, 1.0),
 }
 SET_ASIDE = {

@@ -54,13 +54,22 @@ class Behaviour:
 
     def held_out(self, rows: np.ndarray) -> np.ndarray:
         """At these rows, by models that did not see them: chances `[n, A]`, or the mean continuous action `[n, k]`."""
-        x, fold = self.log.obs[rows][:, self.log.layout.features], self._folds.fold[rows]
-        return np.sum([share * held_out(member, fold, x) for share, member in self._mixture], axis=0)
+        obs, fold = self.log.obs[rows], self._folds.fold[rows]
+        x = obs[:, self.log.layout.features]
+        return self._allowed(obs, [share * held_out(member, fold, x) for share, member in self._mixture])
 
     def probabilities(self, obs: np.ndarray) -> np.ndarray:
         """At any flat observations: each action's chance `[n, A]`, or the mean continuous action `[n, k]`."""
         x = obs[:, self.log.layout.features]
-        return np.sum([share / FOLDS * model(x) for share, member in self._mixture for model in member], axis=0)
+        return self._allowed(obs, [share / FOLDS * model(x) for share, member in self._mixture for model in member])
+
+    def _allowed(self, obs: np.ndarray, parts: list[np.ndarray]) -> np.ndarray:
+        """The sum of the members' parts, kept to the actions that are allowed."""
+        total, allowed = np.sum(parts, axis=0), self.log.layout.allowed(obs)
+        if allowed is None:
+            return total
+        total = total.clip(LEAST_CHANCE) * allowed
+        return total / total.sum(1, keepdims=True).clip(LEAST_CHANCE)
 
     @cached_property
     def _folds(self) -> Folds:

@@ -110,7 +110,7 @@ class Pairs:
         near = order[: max(n // 4, min(n, 200))]
         found = self._modelled(answers @ convex_weights(answers[near] - model.target[near, None]))
         nearest = order[:NEAREST]
-        doubt = float(np.mean((log.reward - found.residual - found.values)[nearest]))
+        doubt = abs(float(np.mean((log.reward - found.residual - found.values)[nearest])))
         return Modelled(found.values, found.residual, found.variance, doubt)
 
     def _modelled(self, target: np.ndarray) -> Modelled:
@@ -127,17 +127,17 @@ class Pairs:
         return Modelled(self.choices.mean(mean[n:]), residual, variance)
 
 
-def ratios_of(study: Study, chosen: np.ndarray) -> np.ndarray:
+def ratios_of(study: Study, chosen: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
     """Each row's importance ratio, from the policy's chance of the logged action `[n]`, or its action `[n, k]`.
 
     The kernel smooths only residuals, so it may widen until it holds enough rows.
     """
-    log, logged = study.log, study.shared.behaviour.logged
+    log, logged = study.log, study.shared.behaviour.logged[rows]
     if log.n_actions:
         return chosen / logged
     width = weights.bandwidth(log.action, choices_of(study).action)
     for factor in 1.5 ** np.arange(4):
-        ratio = weights.kernel_ratio(log.action, chosen, logged, factor * width)
+        ratio = weights.kernel_ratio(log.action[rows], chosen, logged, factor * width)
         if weights.effective_rows(ratio) >= len(log) ** 0.6:
             break
     return ratio

@@ -1,7 +1,7 @@
 """`auto` on a log in which each row is an episode: a reward model, corrected by importance weights.
 
 The interval holds the whole doubly robust interval. The value takes only as much of the correction as the residuals
-give evidence for, and none that comes from the policy's having been fitted on these rows.
+give evidence for, and none that is shown to come from the policy's having been fitted on these rows.
 """
 
 from dataclasses import dataclass, replace
@@ -23,6 +23,11 @@ LEAST_ROWS = 20
 MODEL_ERROR = 0.8  # that of the shared model's value, over that of the correction, for a policy fitted on the log
 MOST_LEFT = 0.5  # the share of the policy's actions that may rest on the model alone
 
+KNOWS_MORE = (
+    "The policy seems to have been fitted on this log, or to use features that the log lacks: the value is for the "
+    "first case, and the interval holds both. Judge it on rows that it never saw (ivope split), with the dr estimator."
+)
+
 
 def applies(log: Log) -> bool:
     """Whether every row is an episode, and the rows' states are the start states."""
@@ -35,8 +40,9 @@ class _Evidence:
 
     Attributes:
         plain, informed: the shared model, and that refitted with what the policy knows.
-        ratio, blind: the importance ratios of the policy, and of one that takes its actions with no regard to the state.
+        ratio, blind: the importance ratios of the policy, and of one that takes its actions whatever the state.
         scale: how far out the model may be where rows are few.
+        advantage: what the shared model gives the policy over the blind one.
         sign: the direction in which fitting the policy would have moved the estimate.
     """
 
@@ -45,6 +51,7 @@ class _Evidence:
     ratio: np.ndarray
     blind: np.ndarray
     scale: float
+    advantage: float
     sign: float
     optimism: Optimism
 
@@ -52,66 +59,69 @@ class _Evidence:
     def of(cls, study: Study) -> "_Evidence":
         log, choices, pairs = study.log, choices_of(study), Pairs.of(study)
         ratio = ratios_of(study, choices.chance if log.n_actions else choices.action)
-        blind = ratios_of(study, choices.totals[log.action]) if log.n_actions else 1 / study.shared.behaviour.logged
-        plain = pairs.plain()
+        blind = (choices.totals[log.action] if log.n_actions else 1) / study.shared.behaviour.logged
+        plain, shares = pairs.plain(), log.weight / len(log)
         scale = max(float(np.std(log.reward - plain.residual)), float(np.abs(plain.residual).mean()) / 3)
-        found = Correction.of(ratio, log.weight / len(log), plain, scale)
+        found = Correction.of(ratio, shares, plain, scale)
         sign = -1.0 if study.question.signal and found.whole < 0 else 1.0  # an outcome may be a cost
-        doubt = optimism(study, plain, ratio, found, sign)
+        advantage = float(shares @ plain.values - blind @ (shares * log.reward) / max(blind @ shares, 1e-300))
+        doubt = optimism(study, plain, found, advantage + found.whole, sign)
         informed = plain if doubt.memorised else pairs.informed(study)
-        return cls(plain, informed, ratio, blind / blind.mean(), scale, sign, doubt)
+        return cls(
+            plain, informed, ratio, blind if log.n_actions else blind / blind.mean(), scale, advantage, sign, doubt
+        )
 
 
 def find(study: Study) -> Finding:
     log, model = study.log, reward_model(study)
     known = study.once((_Evidence, study.question.signal), lambda: _Evidence.of(study))
     counted = np.ones(len(log), bool) if log.start_episode is None else np.isin(log.episode, log.start_episode)
-    shares = log.weight * counted / (log.weight @ counted)
-    informed, sign = known.informed, known.sign
+    shares, informed = log.weight * counted / (log.weight @ counted), known.informed
 
-    found = Correction.of(known.ratio, shares, informed, known.scale)
-    direct = float(shares @ informed.values)
-    value, robust = direct + found.shrunk, direct + found.whole
-    spread = _spread(log, shares, informed, found)
-    low, high = spread.around(robust)
+    found = Correction.of(known.ratio, shares, informed, known.scale, known.advantage)
+    direct, spread = float(shares @ informed.values), _spread(shares, informed, found, log.reward)
+    low, high = spread.around(direct + found.whole)
+    ends = direct + found.shrunk, low - informed.doubt, high + informed.doubt
+    value, low, high = _less_luck(*ends, known, shares, found, spread.deviation)
 
-    # The shared model, corrected for what the logger knew but not for what the policy knows.
-    unaware = Correction.of(known.blind, shares, known.plain, known.scale)
-    guard = float(shares @ known.plain.values) + unaware.shrunk
-    lucky = float(np.clip(sign * (value - guard), 0, known.optimism.most))
-    noise = min(float(np.sqrt(found.weights**2 @ known.plain.variance)), spread.deviation)
-    guard, margin = (
-        value - sign * lucky,
-        Z * np.hypot(MODEL_ERROR * noise, np.linalg.norm(shares * (informed.values - direct))),
-    )
-    if known.optimism.cause:
-        value = guard
-        if not known.optimism.memorised:
-            low, high = low - sign * lucky, high - sign * lucky
-    low, high = min(low + min(informed.doubt, 0), guard - margin), max(high + max(informed.doubt, 0), guard + margin)
-
-    lacking, flags = weights.unsupported(
-        log, known.ratio * counted / np.mean(log.weight * counted), _totals(study, shares)
-    )
+    ratio = known.ratio * counted / np.mean(log.weight * counted)
+    lacking, flags = weights.unsupported(log, ratio, _totals(study, shares))
     below, above = lacking * max(value - log.reward.min(), 0), lacking * max(log.reward.max() - value, 0)
     spread = replace(spread, down=0.0, up=0.0).reaching(value, low - below, high + above)
-    estimated, rows = study.shared.behaviour.estimated, weights.effective_rows(found.weights)
+    estimated, cause = study.shared.behaviour.estimated, known.optimism.cause
+    flags = flags or _weight_flags(found, shares, estimated, bool(cause))
+    flags += [KNOWS_MORE] * (known.optimism.memorised and study.policy.logged_only)
     diagnostics = {
-        "effective_rows": rows,
+        "effective_rows": weights.effective_rows(found.weights),
         "mean_weight": float(shares @ known.ratio),
         "estimated_propensities": estimated,
         "reward_model": float(shares @ known.plain.values),
-        "doubly_robust": robust,
+        "doubly_robust": direct + found.whole,
         "left_to_model": found.left,
     }
-    flags = flags or _weight_flags(found, shares, estimated, bool(known.optimism.cause))
-    fit = Fit(MeanReward.of(model), model.losses)
-    if known.optimism.cause:
-        why = f"the policy seems to have been fitted on this log, as {known.optimism.cause}; that gain was taken off"
-    else:
-        why = f"each row is an episode, so a reward model ({', '.join(model.members)}) was corrected by importance weights"
-    chosen = "reward model" if known.optimism.cause else "dr"
+    why = f"each row is an episode, so a reward model ({', '.join(model.members)}) was corrected by importance weights"
+    why = f"the policy seems to have been fitted on this log, as {cause}; that gain was taken off" if cause else why
+    fit, chosen = Fit(MeanReward.of(model), model.losses), "reward model" if cause else "dr"
     return Finding(value, fit, spread, flags, diagnostics, chosen, f"{why}. The {weights.source(estimated)}.")
+
+
+def _less_luck(
+    value: float, low: float, high: float, known: _Evidence, shares: np.ndarray, found: Correction, deviation: float
+) -> tuple[float, float, float]:
+    """The value and its ends, allowing for a policy that was fitted on the log.
+
+    They reach to the shared model's value, corrected for what the logger knew but not for what the policy knows.
+    """
+    plain, sign = known.plain, known.sign
+    direct = float(shares @ plain.values)
+    unaware = direct + Correction.of(known.blind, shares, plain, known.scale).shrunk
+    lucky = sign * float(np.clip(sign * (value - unaware), 0, known.optimism.most))
+    noise = min(float(np.sqrt(found.weights**2 @ plain.variance)), deviation)
+    margin = Z * min(np.hypot(MODEL_ERROR * noise, np.linalg.norm(shares * (plain.values - direct))), deviation)
+    if known.optimism.cause and not known.optimism.memorised:
+        low, high = low - lucky, high - lucky
+    low, high = min(low, value - lucky - margin), max(high, value - lucky + margin)
+    return value - lucky * bool(known.optimism.cause), low, high
 
 
 def _totals(study: Study, shares: np.ndarray) -> np.ndarray:
@@ -122,14 +132,13 @@ def _totals(study: Study, shares: np.ndarray) -> np.ndarray:
     return np.bincount(choices.action, choices.mass * shares[choices.rows], count)
 
 
-def _spread(log: Log, shares: np.ndarray, model: Modelled, found: Correction) -> Uncertainty:
-    """The sampling error of the doubly robust estimate. Copies of one episode are one draw."""
-    copies = np.bincount(log.episode)[log.episode]
-    factor = np.sqrt(copies) * student(int(min(max(weights.effective_rows(found.weights), 5), 1e6)))
-    rows = factor * found.weights * (model.residual - found.whole)
-    spread = Uncertainty(rows, np.zeros(0), found.bias)
-    spread = weights.guarded(spread, found.weights * np.sqrt(copies), model.variance, log.reward)
-    return replace(spread, rows=rows + factor * shares * (model.values - shares @ model.values))
+def _spread(shares: np.ndarray, model: Modelled, found: Correction, reward: np.ndarray) -> Uncertainty:
+    """The sampling error of the doubly robust estimate."""
+    factor = student(int(np.clip(weights.effective_rows(found.weights), 5, 1e6)))
+    spread = Uncertainty(factor * found.weights * (model.residual - found.whole), np.zeros(0), found.bias)
+    return weights.guarded(
+        spread, found.weights, model.variance, reward, shares * (model.values - shares @ model.values)
+    )
 
 
 def _weight_flags(found: Correction, shares: np.ndarray, estimated: bool, fitted: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """Credit for noise: a policy that was fitted on the log has chosen its lucky actions, and importance weights agree.
 
 The shared reward model is a posterior mean, averaged over states whose rows it did not see, so selection hardly biases
-it. What the weights add to it is in doubt. Two tests can show that it is noise; otherwise the log cannot tell.
+it. What the weights add to it is in doubt. Tests can show that it is noise; otherwise the log cannot tell.
 """
 
 from dataclasses import dataclass, replace
@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ivope.errors import InputError
 from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import spread_rows
 from ivope.ope.data.log import Log
+from ivope.ope.data.policies import PolicyFailed
 from ivope.ope.importance.basis import Basis, Cells
 from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.importance.correction import Correction
@@ -19,57 +21,105 @@ from ivope.ope.importance.modelled import Modelled, choices_of, ratios_of
 from ivope.ope.importance.rewards import states
 from ivope.ope.study import Study
 
-# In standard errors of the correction.
-SUSPECT = 1.0
-SIMPLE_FIT = 7.0  # the most that a simple policy gains from noise: a tree of depth 3 for each action gains 4 to 7
-MEMORISED = 4.5
-LOST_SHARE = 0.3
+# In standard errors. Small trees and weighted classifiers that pass the tests gained up to 5 from pure noise.
+SIMPLE_FIT = 6.0
+LOST = 3.5
+LOST_SHARE = 0.22  # of the gain. Under a shake, boosted trees lost 0.28 or more, and smooth truths 0.1 or less.
+ROUGH = 0.08  # a policy that changes fewer of its actions may just lie along a real edge
+SHAKE = 0.02  # of a column's ranks
+SHAKES = 3
 GREEDY = 0.85
 TESTED_ROWS = 100_000
 
 
 @dataclass(frozen=True)
 class Optimism:
-    """`most` is how much of the value may be noise. `cause` is given where that has been shown."""
+    """`most` is how much of the value may be noise. `cause` is given where the log shows that it is."""
 
     most: float
     cause: str | None = None
-    memorised: bool = False
+
+    @property
+    def memorised(self) -> bool:
+        return self.cause is not None and self.most == np.inf
 
 
-def optimism(study: Study, plain: Modelled, ratio: np.ndarray, found: Correction, sign: float) -> Optimism:
-    """For the correction `found` to the shared model, where `sign` is the direction that a fit would favour."""
-    gain, simple = sign * found.whole, SIMPLE_FIT * found.error
-    if gain <= SUSPECT * found.error:
+def optimism(study: Study, plain: Modelled, found: Correction, advantage: float, sign: float) -> Optimism:
+    """For the correction `found` to the shared model `plain`, where `sign` is the direction that a fit would favour.
+
+    `advantage` is over a policy that is blind to the state. The clearer it is, the less noise has decided.
+    """
+    log, gain, simple = study.log, sign * found.whole, SIMPLE_FIT * found.error
+    if sign * advantage > simple:
+        simple *= max(simple / (sign * advantage), 0.3)
+    if gain <= found.error:
         return Optimism(simple)
-    if gain > 3 * found.error and _memorises(study, sign * plain.residual, np.minimum(ratio, found.capped.max())):
-        return Optimism(np.inf, "its gain vanishes when a smooth copy of it acts in its place", memorised=True)
-    if study.log.n_actions is None:
+    if gain > 3 * found.error:
+        rows, rng = spread_rows(len(log), TESTED_ROWS if log.n_actions else len(log)), np.random.default_rng(study.seed)
+
+        def loses(chosen: np.ndarray | None) -> bool:
+            """Whether the gain goes when the policy acts so at `rows`.
+
+            A smooth policy changes only between near equals, and so loses less of its gain than of its actions.
+            """
+            if chosen is None:
+                return False
+            ratio = ratios_of(study, chosen, rows).clip(max=found.capped.max())
+            own, residual = found.capped[rows], sign * plain.residual[rows]
+            lost, changed = (own - ratio) * residual, np.abs(own - ratio).sum() / (2 * own.sum())
+            least = max(LOST * np.linalg.norm(lost), min(LOST_SHARE, 0.8 * changed) * own @ residual)
+            return bool(changed > ROUGH and lost.sum() > least)
+
+        shaken = _shaken(study, rows, rng)
+        if loses(shaken):
+            return Optimism(np.inf, "its gain vanishes when the states are moved a little")
+        if loses(_copied(study, rows, rng)):
+            cause = "its gain vanishes when a smooth copy acts in its place"
+            return Optimism(np.inf, cause if shaken is None else None)
+    if log.n_actions is None:
         return Optimism(simple)
     fit = study.shared.once(Unshrunk, lambda: Unshrunk.fit(study.shared.log, plain.residual, study.seed))
     choices = choices_of(study)
     listed = np.isin(choices.rows, fit.rows)
     table, place = sign * fit.table, np.searchsorted(fit.rows, choices.rows[listed])
     reached = choices.mass[listed] @ table[place, choices.action[listed]] / len(table) - table.mean()
-    if reached > GREEDY * (table.max(1).mean() - table.mean()):
+    # Even the best policy would fall short of this fit's greedy one, by about half its luck.
+    best = table.max(1).mean() - table.mean()
+    if best - reached < min((1 - GREEDY) * best, fit.luck / 4):
         return Optimism(2 * fit.luck, "it takes the actions that did best in these very rows")
     return Optimism(max(simple, fit.luck))
 
 
-def _memorises(study: Study, residual: np.ndarray, ratio: np.ndarray) -> bool:
-    """Whether the gain lies in what a cross-fitted copy of the policy cannot reproduce."""
-    log, choices, rng = study.log, choices_of(study), np.random.default_rng(study.seed)
+def _shaken(study: Study, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+    """The policy's chance of each logged action, when each number in the state is swapped for one of nearby rank.
+
+    None if it cannot be asked, or its action is continuous and so may be following a real step in the reward.
+    """
+    log = study.log
+    if study.policy.logged_only or log.n_actions is None:
+        return None
+    obs, last, chances = log.obs[rows], len(rows) - 1, np.zeros(len(rows))
+    numbers = log.layout.features & (log.layout.levels == 0) & (Cells.of(states(log, rows)) is None)
+    order = np.argsort(obs[:, numbers], axis=0, kind="stable")
+    ranked, rank = np.take_along_axis(obs[:, numbers], order, 0), np.argsort(order, axis=0)
+    few = np.count_nonzero(np.diff(ranked, axis=0), axis=0) < 10  # flags and codes stay as they are
+    for _ in range(SHAKES):
+        moved = rank + np.rint(SHAKE * last * ~few * rng.normal(size=rank.shape)).astype(int)
+        obs[:, numbers] = np.take_along_axis(ranked, (last - np.abs(last - np.abs(moved))).clip(0), 0)
+        try:
+            chances += study.chances(obs, rng)[np.arange(len(rows)), log.action[rows]] / SHAKES
+        except (InputError, PolicyFailed):  # as when it looks its answers up
+            return None
+    return chances
+
+
+def _copied(study: Study, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A cross-fitted model of the policy: its chance of each logged action, or its continuous action."""
+    log, choices = study.log, choices_of(study)
     order = np.lexsort((rng.exponential(size=len(choices.rows)) / choices.mass, choices.rows))
     drawn = choices.action[order[np.unique(choices.rows[order], return_index=True)[1]]]
-    rows = spread_rows(len(log), TESTED_ROWS) if log.n_actions else np.arange(len(log))
     copy = Behaviour.fit(replace(log, action=drawn), study.seed).held_out(rows)
-    if log.n_actions:
-        copied = copy[np.arange(len(rows)), log.action[rows]] / study.shared.behaviour.logged[rows]
-    else:
-        copied = ratios_of(study, copy)
-    own = (ratio * residual)[rows]
-    lost = own - copied.clip(max=ratio.max()) * residual[rows]
-    return bool(lost.sum() > max(MEMORISED * np.linalg.norm(lost), LOST_SHARE * own.sum()))
+    return copy[np.arange(len(rows)), log.action[rows]] if log.n_actions else copy
 
 
 @dataclass(frozen=True, eq=False)

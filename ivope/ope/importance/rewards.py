@@ -90,7 +90,7 @@ class RewardModel:
 
 @dataclass(frozen=True, eq=False)
 class MeanReward:
-    """The stack as a Q-function, which holds nothing of the log: `[n, A]` at states, or `[n, 1]` at states and actions."""
+    """The stack as a Q-function, apart from the log: `[n, A]` at states, or `[n, 1]` at states and actions."""
 
     features: np.ndarray
     n_actions: int | None

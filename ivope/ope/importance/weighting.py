@@ -95,7 +95,7 @@ def logged_chances(study: Study, rng: np.random.Generator) -> np.ndarray:
 
     def asked(part: slice) -> np.ndarray:
         obs = log.obs[part]
-        chances = study.chances(obs, rng) if study.samples else log.ask(study.policy, obs, rng)
+        chances = study.chances(obs, rng) if study.samples else log.ask(study.policy, obs, rng, np.float64)
         return chances[np.arange(len(obs)), log.action[part]]
 
     return np.concatenate([asked(part) for part in chunks(len(log), (log.n_actions or 1) // 2)])

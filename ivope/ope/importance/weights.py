@@ -42,19 +42,26 @@ def effective_rows(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
 
 
-def guarded(spread: Uncertainty, weights: np.ndarray, variance: np.ndarray | float, reward: np.ndarray) -> Uncertainty:
+def guarded(
+    spread: Uncertainty,
+    weights: np.ndarray,
+    variance: np.ndarray | float,
+    reward: np.ndarray,
+    states: np.ndarray | float = 0.0,
+) -> Uncertainty:
     """The error of a weighted sum, allowing for what this log happens not to show.
 
     Its heaviest rows may have drawn quiet rewards, so the variance is at least that which `variance` predicts. And they
     may have missed a rare large one, so the interval is at least Wilson's for rewards as skewed as `reward`.
+    `states` `[n]` is the further influence that rows have through their states.
     """
     seen = spread.rows
     missed = max(float(np.sum(weights**2 * variance) - seen @ seen), 0.0)
-    spread = replace(spread, own=float(np.hypot(spread.own, missed**0.5)))
+    spread = replace(spread, rows=seen + states, own=float(np.hypot(spread.own, missed**0.5)))
     y = reward - np.median(reward)
     skew = float(y @ np.abs(y) / max(np.abs(y).sum(), 1e-300))
     rare = tails.wilson(spread.deviation**2, skew * float(weights @ weights / max(weights.sum(), 1e-300)))
-    down, up = np.maximum(rare, tails.reach(seen)).tolist()
+    down, up = np.maximum(rare, tails.reach(spread.rows)).tolist()
     return replace(spread, down=spread.down + down, up=spread.up + up)
 
 
@@ -69,7 +76,7 @@ def unsupported(log: Log, ratio: np.ndarray, totals: np.ndarray, steps: float = 
     never, share = (1 - (1 - float(np.clip(each, 0, 1))) ** steps for each in (totals[lacks].sum(), short))
     advice = "Log this policy for a while, or log with more exploration."
     if never > MOST_NEVER and never >= share / 2:
-        labels = log.data.action_labels or range(len(totals))
+        labels = log.action_labels or range(len(totals))
         named = ", ".join(str(labels[action]) for action in lacks[:8]) + ", .." * (len(lacks) > 8)
         what = f"action{'s' * (len(lacks) > 1)} {named}, which the log never holds"
     elif share > (MOST_LACKING if log.n_actions else MOST_BLURRED):
