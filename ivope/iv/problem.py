@@ -6,13 +6,10 @@ a point and a coefficient on each output. Plain IV is one term with coefficient 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
 from ivope.numerics.hashing import fingerprints
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)

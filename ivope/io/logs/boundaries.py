@@ -18,6 +18,7 @@ from ivope.ope.data.runs import chained
 _FLAGS = ("terminated", "truncated", "done")
 _LEAST_ENDS = 5
 _MOST_NUMBERS = 2 * 10**6  # that one comparison looks at
+_WINDOW = 100_000  # rows that show what an ordinary step is
 _BELIEVE = "as_flagged=True (--as-flagged)"
 
 
@@ -71,7 +72,7 @@ class _Ruler:
     def __init__(self, steps: Steps) -> None:
         self.obs, self.layout = steps.obs, replace(Layout.of(steps.obs), schema=steps.schema)
         self.most = max(100, _MOST_NUMBERS // self.layout.size)
-        values = self.flat(self.obs, self.sample(np.arange(len(steps.reward))))
+        values = self.flat(self.obs, self.sample(np.arange(0, len(steps.reward), len(steps.reward) // _WINDOW + 1)))
         self.unit = np.where(np.ptp(values, axis=0) > 0, values.std(0), 1)
 
     def sample(self, rows: np.ndarray) -> np.ndarray:
@@ -97,7 +98,7 @@ class _Ruler:
 def _realign_flags(steps: Steps) -> None:
     """Moves flags that sit one row from where the observations jump back to the start."""
     last, rows = steps.last_rows(), len(steps.reward)
-    ordinary = np.flatnonzero(~(last | np.roll(last, 1) | np.roll(last, -1)))
+    ordinary = np.flatnonzero(~(last | np.roll(last, 1) | np.roll(last, -1))[:_WINDOW])
     if len(ordinary) < 20 or last.sum() <= _LEAST_ENDS:
         return
     ruler, present = _Ruler(steps), [name for name in _FLAGS if steps.any_of(name).any()]
@@ -126,7 +127,10 @@ def _shift(steps: Steps, names: list[str], ends: np.ndarray, offset: int, ordina
             "observation, as a vector environment's reset step does. It was left out."
         )
         return
-    if offset == -1 and np.abs(reward[ends] - reward[ends + 1]).mean() > 4 * np.abs(np.diff(reward)[ordinary]).mean():
+    if (
+        offset == -1
+        and np.abs(reward[ends] - reward[ends + 1]).mean() > 4 * np.abs(reward[ordinary + 1] - reward[ordinary]).mean()
+    ):
         raise InputError(
             "each flagged row has an episode's last reward but the next episode's first observation, so obs seems to "
             f"be the observation after the step; record the one before it, or pass {_BELIEVE}"
@@ -203,17 +207,16 @@ def _rows_past_the_end(steps: Steps, limit: int) -> np.ndarray:
     return past
 
 
-def _steps_in_record(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, how many rows its record has had, itself included; and whether it is the last."""
-    last = steps.last_rows()
-    stops = np.flatnonzero(last)
-    lengths = np.diff(stops, prepend=-1)
-    return np.arange(len(last)) - np.repeat(stops - lengths, lengths), last
+def _steps_in_record(last: np.ndarray) -> np.ndarray:
+    """For each row, how many rows its record has had, itself included. `last` marks where records stop."""
+    rows = np.arange(len(last))
+    return rows + 1 - np.maximum.accumulate(rows * np.r_[True, last[:-1]])
 
 
 def _cut_at_limit(steps: Steps, limit: int) -> None:
     """Marks the time-outs that have no flag."""
-    counts, last = _steps_in_record(steps)
+    last = steps.last_rows()
+    counts = _steps_in_record(last)
     unflagged = (counts % limit == 0) & ~last & ~np.roll(steps.any_of("final_obs"), -1)
     if not unflagged.any():
         return
@@ -231,7 +234,8 @@ def _refuse_unflagged_resets(steps: Steps) -> None:
     if steps.any_of("truncated", "cut")[:-1].any() or steps.any_of(*_FLAGS).mean() > 0.2 or len(steps.reward) < 30:
         return
     ruler = _Ruler(steps)
-    counts, last = (values[: min(ruler.most, 100_000)] for values in _steps_in_record(steps))
+    last = steps.last_rows()[: min(ruler.most, _WINDOW)]
+    counts = _steps_in_record(last)
     rows = np.flatnonzero(~last[:-1])
     if len(rows) < 20:
         return

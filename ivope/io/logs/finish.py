@@ -24,7 +24,8 @@ _FEW_ACTIONS = 10
 
 def finish(steps: Steps, options: Options) -> Transitions:
     """Works out the end flags, next observations and start states that a format leaves implicit."""
-    steps.check()
+    if not steps.own:
+        steps.check()
     _check_options_were_used(steps, options)
     if options.initial_obs is not None:
         steps.initial_obs = options.initial_obs
@@ -71,8 +72,8 @@ def _settle_actions(steps: Steps, options: Options) -> None:
     if options.action_labels is not None:
         steps.action_labels, steps.n_actions, steps.more_actions = list(options.action_labels), options.n_actions, False
     action, undeclared = steps.action, steps.n_actions is steps.action_labels is steps.allowed is None
-    whole = action.ndim == 1 and action.dtype.kind in "iuf" and action.min() >= 0 and not (action % 1).any()
-    if options.one_step and undeclared and whole and steps.discrete in (None, True):
+    numbers = options.one_step and undeclared and action.ndim == 1 and action.dtype.kind in "iuf"
+    if numbers and steps.discrete in (None, True) and action.min() >= 0 and not (action % 1).any():
         steps.action_labels, steps.more_actions = distinct(action)[0], True  # ids, such as those of items
 
 

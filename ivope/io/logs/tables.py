@@ -18,7 +18,7 @@ from ivope.io.tables.arrow import is_text, open_parquet, parquet_bytes, to_numpy
 from ivope.io.tables.names import plain, spelled
 from ivope.io.tables.text import read_cells
 from ivope.ope.data.observations import apply, parts
-from ivope.ope.data.schema import to_arrow
+from ivope.ope.data.schema import Column, Schema, to_arrow
 
 _BATCH_ROWS = 1 << 16
 
@@ -112,17 +112,34 @@ class _Columns:
             name: "text" if plain(name) in declared else kinds.kind_of(column, self.separator is None)
             for name, column in self._text.items()
         }
-        numeric = {
-            name: cells.trimmed(column)
-            for name, column in self._text.items()
-            if name != self.plan.get("episode") and self._kinds[name] == "number"
-        }
-        self._decimal = self.options.decimal or cells.decimal_mark(numeric, self.separator or ",")
+        numeric = {name: cells.trimmed(column) for name, column in self._text.items() if self._kinds[name] == "number"}
         self._text |= numeric
+        numeric.pop(str(self.plan.get("episode")), None)
+        self._decimal = self.options.decimal or cells.decimal_mark(numeric, self.separator or ",")
 
     def steps(self, available: list[str]) -> Steps:
-        steps = from_columns(available, self.plan, self._read, self.options, self._cells)
+        steps = self._lean_steps(available) or from_columns(available, self.plan, self._read, self.options, self._cells)
         steps.used |= {"decimal"} if self._text else set()
+        return steps
+
+    def _lean_steps(self, available: list[str]) -> Steps | None:
+        """Observations that are all numbers go straight into their array. None if they are not, or have gaps."""
+        obs = self.plan.get("obs", {})
+        names = [*members(obs), *members(self.plan.get("next_obs", []))]
+        if not self.numbers or self.options.categorical or isinstance(obs, dict):
+            return None
+        if not all(pa.types.is_floating(self.types[name]) or pa.types.is_integer(self.types[name]) for name in names):
+            return None
+
+        def others(name: str) -> Any:
+            return None if name in names else self._cells(name)
+
+        try:
+            steps = from_columns(available, self.plan, self._read, self.options, others)
+        except InputError:  # any other fault is met again
+            return None
+        dtypes = {name: np.dtype(self.types[name].to_pandas_dtype()).name for name in members(obs)}
+        steps.schema = Schema(tuple(Column(name, dtype) for name, dtype in dtypes.items()))
         return steps
 
     def _read(self, name: str) -> Any:

@@ -61,7 +61,8 @@ def numbers(column: Any, name: str, decimal: str, gaps: bool = False) -> np.ndar
     """
     if len(column) and column[0].as_py().startswith("["):
         return _vectors(column, name)
-    if decimal == "." and (values := _cast(column)) is not None:
+    # A cast that fails is slow, so the first cells are tried first.
+    if decimal == "." and _cast(column[:1000]) is not None and (values := _cast(column)) is not None:
         return values
     if gaps and (empty := np.asarray(blank(column))).any():
         return np.where(empty, np.nan, numbers(pc.if_else(empty, "0", column), name, decimal))
@@ -117,7 +118,7 @@ def _cast(text: Any) -> np.ndarray | None:
         values = np.array(text.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None
-    whole = (np.abs(values) < 2**53).all() and not (values % 1).any() and not _matches(text, r"[.eE]").any()
+    whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all() and not _matches(text, r"[.eE]").any()
     return values.astype(np.int64) if whole else values
 
 

@@ -57,10 +57,10 @@ def kind_of(column: Any, has_types: bool) -> str:
 
 
 def typed(column: Any, name: str, kind: str, decimal: str, has_types: bool, as_action: bool = False) -> Any:
-    """The column as Arrow numbers, flags, times or text, with null for a gap."""
+    """The column as Arrow numbers, flags, times or text, with null for a gap. Numbers must be trimmed already."""
     if kind == "text" and has_types:
         return column
-    text = cells.trimmed(column)
+    text = column if kind == "number" else cells.trimmed(column)
     if kind == "empty":
         return pa.chunked_array([pa.nulls(len(text))])
     if kind == "text":

@@ -3,11 +3,11 @@
 import csv
 import io
 from collections.abc import Iterable
-from functools import reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -95,8 +95,11 @@ def _delimited(content: pa.Buffer, head: bytes, landmarks: list[str], option: st
             f"the header has {len(names)} cells, but the line {ragged[0].text!r:.80} has {ragged[0].actual_columns}; "
             "complete or remove it, and quote any cell that holds the separator"
         ) from None
-    filled = reduce(pc.or_, (pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in table.columns))
-    return (table if pc.all(filled).as_py() else table.filter(filled)).rename_columns(names), separator
+    empty = np.arange(len(table))  # narrowed by each column in turn, so usually settled by the first
+    for column in table.columns:
+        empty = empty[np.asarray(pc.equal(pc.utf8_trim_whitespace(column.take(empty)), ""))] if len(empty) else empty
+    table = table.take(np.delete(np.arange(len(table)), empty)) if len(empty) else table
+    return table.rename_columns(names), separator
 
 
 def _header(lines: Iterable[str], landmarks: list[str], option: str) -> tuple[int, str, list[str]]:

@@ -50,11 +50,12 @@ def same(left: Observations, right: Observations) -> np.ndarray:
     equal = np.ones(count(left), dtype=bool)
     for key, part in parts(left).items():
         other = parts(right)[key]
-        matches = part == other
-        if part.dtype == np.float64 and not matches.all():
+        unequal = np.flatnonzero(part != other)  # usually few, and quicker than a reduction over short rows
+        if part.dtype == np.float64:
+            mine, theirs = part.take(unequal), other.take(unequal)
             with np.errstate(over="ignore"):
-                matches |= (part == other.astype(np.float32)) | (part.astype(np.float32) == other)
-        equal &= matches.all(axis=tuple(range(1, matches.ndim)))
+                unequal = unequal[(mine != theirs.astype(np.float32)) & (mine.astype(np.float32) != theirs)]
+        equal[unequal // math.prod(part.shape[1:])] = False
     return equal
 
 

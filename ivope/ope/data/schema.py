@@ -14,6 +14,7 @@ import numpy as np
 from ivope.errors import InputError
 
 _DAY = 86_400e6  # microseconds
+_BLOCK_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -163,31 +164,26 @@ class Schema:
     def fit(
         cls, names: Sequence[str], pieces: Iterable[Sequence[Any]], categorical: Collection[str] = ()
     ) -> tuple["Schema", list[np.ndarray]]:
-        """Encodes tables that have the same columns, such as `obs` and `next_obs`, one column at a time.
+        """Encodes tables that have the same columns, such as `obs` and `next_obs`.
 
         Args:
             pieces: for each name, that column of each table, in Arrow.
         """
-        columns, arrays, indicators = [], [], []
-        for place, (name, group) in enumerate(zip(names, pieces, strict=True)):
+        columns, places, indicators = [], [], []
+        for name, group in zip(names, pieces, strict=True):
             column, values = Column.fit(name, _joined(name, group), name in categorical)
             stops = np.cumsum([len(piece) for piece in group])[:-1]
             for part in np.split(values, stops) if values.dtype.kind == "f" else ():
                 if (endless := np.isinf(part)).any():
                     raise InputError(f"{name!r} holds infinity, first at row {endless.argmax()} (counting from 0)")
-            if column.has_indicator:
-                indicators.append(np.split(np.isnan(values), stops))
-            values = column.filled(values)
-            if column.labels is not None:
-                values = values.astype(np.float32)
-            arrays = arrays or [np.zeros((len(piece), len(names)), values.dtype) for piece in group]
-            for index, part in enumerate(np.split(values, stops)):
-                arrays[index] = arrays[index].astype(np.result_type(arrays[index], part), copy=False)
-                arrays[index][:, place] = part
+            indicators += [np.isnan(values)] if column.has_indicator else []
+            places.append(column.filled(values) if column.labels is None else column.filled(values).astype(np.float32))
             columns.append(column)
-        if indicators:
-            arrays = [np.column_stack([array, *marks]) for array, *marks in zip(arrays, *indicators, strict=True)]
-        return cls(tuple(columns)), arrays
+        places += indicators
+        array = np.empty((len(places[0]), len(places)), np.result_type(*(values.dtype for values in places)))
+        for start in range(0, len(array), _BLOCK_ROWS):  # in blocks that stay in the cache
+            array[start : start + _BLOCK_ROWS] = np.stack([values[start : start + _BLOCK_ROWS] for values in places]).T
+        return cls(tuple(columns)), np.split(array, stops)
 
     @classmethod
     def of_document(cls, document: list[dict[str, Any]]) -> "Schema":
