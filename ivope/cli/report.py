@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ivope.cli import wandb_options
 from ivope.errors import InputError
-from ivope.files import check_writable
+from ivope.files import check_writable, readable_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,16 +27,13 @@ def run(args: argparse.Namespace) -> int:
     reports = [contents for _, contents in loaded]
     for path, contents in zip(args.results, reports, strict=True):
         shared = sum(Path(other).name == Path(path).name for other in args.results) > 1
-        contents.source = path if shared else Path(path).name
-    try:
-        if args.html:
-            page.save(reports, args.html, args.title)
-            print(f"Wrote {args.html}", file=sys.stderr)
-        if args.export:
-            exports.save(reports, args.export)
-            print(f"Wrote the figures and tables to {args.export}", file=sys.stderr)
-    except OSError as error:
-        raise InputError(f"cannot write the report: {error}; free some space or give another path") from error
+        contents.source = readable_name(path if shared else Path(path).name)
+    if args.html:
+        page.save(reports, args.html, args.title)
+        print(f"Wrote {args.html}", file=sys.stderr)
+    if args.export:
+        exports.save(reports, args.export)
+        print(f"Wrote the figures and tables to {args.export}", file=sys.stderr)
     if args.wandb:
         from ivope.report import wandb_report
 

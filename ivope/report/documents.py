@@ -1,6 +1,7 @@
 """Result documents of every kind, read and turned into a report's contents."""
 
 import importlib
+import json
 from typing import Any
 
 from ivope.errors import unknown
@@ -20,6 +21,8 @@ def kind_of(document: dict[str, Any]) -> str:
 
 
 def contents_of(document: dict[str, Any]) -> Contents:
+    # A path that is not UTF-8 is kept whole in the document, and no table or page can hold it so.
+    document = json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
     return importlib.import_module(f"ivope.report.{kind_of(document)}").contents(document)
 
 

@@ -130,6 +130,7 @@ def test_a_notebook_shows_the_answer_and_the_flags():
         (documents.benchmark([], [{"cell": "catch", "error": "Disk full."}]), "Disk full."),
         (documents.benchmark([documents.row(raw_value=None, status="failed", estimator="mine")]), "inf"),
         (documents.benchmark([documents.fits()[0] | {"error": None}]), "inf"),
+        (Result(0.9, [Estimate("a", "kiv", 1.0)], settings={"path": "caf\udce9.zip"}).to_dict(), "caf?.zip"),
         (documents.regression(0), "Weak instruments."),
     ],
 )
