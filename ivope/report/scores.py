@@ -259,6 +259,32 @@ def family_tables(frame: pd.DataFrame) -> list[Table]:
     ]
 
 
+@_for_each_size
+def robot_tables(frame: pd.DataFrame) -> list[Table]:
+    def one_log(rows: pd.DataFrame) -> pd.Series:
+        winner = rows[rows.winner.astype(bool)]
+        return pd.Series(
+            {
+                "spread": np.ptp(rows.truth),
+                "RMSE": np.sqrt(np.mean(rows.relative_miss.fillna(np.inf) ** 2)),
+                "rank correlation": rows.value.astype(float).corr(rows.truth, method="spearman"),
+                "regret, %": 100 * (winner.regret.sum() if len(winner) else 1.0),
+                "holds, %": 100 * rows.holds.mean(),
+                "ok, %": 100 * rows.ok.mean(),
+                "width": rows.relative_width.median(),
+                "seconds": rows.seconds.sum(),
+            }
+        )
+
+    logs = with_spread(frame).groupby(["estimator", "task", "seed"], sort=False).apply(one_log)
+    table = logs.groupby(["estimator", "task"], sort=False).mean()
+    for estimator, rows in table.groupby("estimator", sort=False):
+        table.loc[(estimator, "mean"), :] = rows.mean().drop("spread")
+    return [
+        Table("Ten policies on each robot. RMSE, regret and median width are over the spread of true values", table)
+    ]
+
+
 def regression_tables(frame: pd.DataFrame) -> list[Table]:
     frame = frame.assign(column=frame.design + ", " + frame.rows.map("{:,}".format))
     medians = frame.groupby(["estimator", "column"], sort=False)[["error", "seconds"]].median()
@@ -275,6 +301,7 @@ TABLES: dict[str, Callable[[pd.DataFrame], list[Table]]] = {
     "gym": gym_tables,
     "calibration": calibration_tables,
     "families": family_tables,
+    "robots": robot_tables,
     "episodes": episode_tables,
     "demand": regression_tables,
     "low-dimensional": regression_tables,

@@ -11,6 +11,7 @@ from ivope.bench.families import PARTS, load_family
 from ivope.bench.grid.cell import Cell, Row
 from ivope.bench.own import Own
 from ivope.bench.regimes import ROWS, load_cases
+from ivope.bench.robots.cases import load_robot
 from ivope.bench.tasks.task import Task
 from ivope.bench.tasks.wrapped import GymnasiumTask
 from ivope.bench.truth import tabular_estimate
@@ -28,8 +29,8 @@ class Setting:
     """One log, and what is estimated on it.
 
     Attributes:
-        regime: `near` or `replay` on a bsuite task, `good` or `poor` coverage on a Gymnasium one, a family's part, or
-            `own` for a user's policies.
+        regime: `near` or `replay` on a bsuite task, `good` or `poor` coverage on a Gymnasium one, a family's part,
+            `checkpoints` on a robot, or `own` for a user's policies.
         own: with that regime, the `Task` or Gymnasium's specification of it, the policies by name, and the behaviour.
     """
 
@@ -53,6 +54,8 @@ class Setting:
             task, policies, behaviour, _ = self.own.open()
             task = task if isinstance(task, Task) else GymnasiumTask(task)
             return [gym_cases.own_case(task, policies, behaviour, self.rows, self.seed, Return.of(**asked), self.own)]
+        if self.regime == "checkpoints":
+            return [load_robot(self.task, self.rows, self.seed, Return.of(**asked))]
         if self.regime in PARTS:
             return [load_family(self.task, self.seed, self.rows)]
         if self.regime in gym_cases.COVERAGES:
@@ -102,6 +105,7 @@ class PolicyCell(Cell):
         "bench/tasks/*.py",
         "bench/agents/*.py",
         "bench/families/**/*.py",
+        "bench/robots/*.py",
         "bench/*.py",
         "agents/*.toml",
         "agents/*/*.json",

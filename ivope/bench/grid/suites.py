@@ -14,6 +14,7 @@ from ivope.bench.grid.axes import Grid
 from ivope.bench.grid.cell import Cell
 from ivope.bench.own import Own
 from ivope.bench.regimes import REGIMES, ROWS
+from ivope.bench.robots import cases as robots
 from ivope.bench.scoring import FIVE
 from ivope.bench.tasks import TASKS, load_task
 from ivope.bench.tasks.wrapped import GymnasiumTask, registered_spec
@@ -25,7 +26,7 @@ SIX_NOISES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
 GYM_ROWS = 100_000
 FAMILY_LOGS = 5
 OTHERS = ["model", "deepiv", "agmm", "2sls"]
-BUILT_IN = [*TASKS, *gym_cases.TASKS, *FAMILIES]
+BUILT_IN = [*TASKS, *gym_cases.TASKS, *FAMILIES, *robots.ROBOTS]
 
 
 def _block(
@@ -87,6 +88,12 @@ def _families(grid: Grid) -> Iterator[Cell]:
                     yield from _cells(grid, Setting(family.name, part, rows, seed), ["auto"])
 
 
+def _robots(grid: Grid) -> Iterator[Cell]:
+    for name, rows, seed in product(robots.ROBOTS, grid.rows or [robots.ROWS], grid.seeds_or(1)):
+        if name in (grid.tasks or [name]):
+            yield from _cells(grid, Setting(name, "checkpoints", rows, seed, None, grid.gamma, grid.horizon), ["auto"])
+
+
 def _episodes(grid: Grid) -> Iterator[Cell]:
     """Episode reward under each task's usual time limit."""
     for name in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1"):
@@ -126,6 +133,7 @@ SUITES: dict[str, Callable[[Grid], Iterable[Cell]]] = {
     "gym": lambda grid: _block(grid, "good", ["auto", "model", "fqe", "kiv", "2sls"], GYM_ROWS),
     "calibration": _calibration,
     "families": _families,
+    "robots": _robots,
     "episodes": _episodes,
     "demand": causal_cells.demand_cells,
     "low-dimensional": causal_cells.low_dimensional_cells,
@@ -170,7 +178,8 @@ def _check_all_used(grid: Grid, settings: Sequence[Setting]) -> None:
                 raise InputError(
                     f"the {axis} {name!r} has no cell in {', '.join(grid.suites)}. The suites and regimes near and "
                     f"replay take {', '.join(TASKS)}; gym and the regimes good and poor take "
-                    f"{', '.join(gym_cases.TASKS)}; families and its parts take the rest"
+                    f"{', '.join(gym_cases.TASKS)}; robots takes {', '.join(robots.ROBOTS)}; families and its parts "
+                    "take the rest"
                 )
     if grid.noises and all(setting.noise is None for setting in settings):
         raise InputError(f"only {', '.join(TASKS)} take a noise; leave it out")

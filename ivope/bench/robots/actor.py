@@ -13,15 +13,11 @@ CLIP_OBS = 10.0  # as in SB3's VecNormalize
 
 @dataclass(frozen=True, eq=False)
 class Actor:
-    """A tanh perceptron on standardised observations. Gaussian `noise` is added, and the sum is clipped to [-1, 1].
-
-    Each of `layers` is `[inputs + 1, outputs]`, its last row the bias.
-    """
+    """A tanh perceptron on standardised observations. Each layer is `[inputs + 1, outputs]`, its last row the bias."""
 
     mean: np.ndarray
     deviation: np.ndarray
     layers: list[np.ndarray]
-    noise: float = 0.0
 
     @classmethod
     def load(cls, path: Path) -> "Actor":
@@ -35,11 +31,8 @@ class Actor:
         with atomic_path(path) as scratch:
             scratch.write_bytes(save({name: np.ascontiguousarray(array, np.float32) for name, array in arrays.items()}))
 
-    def __call__(self, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
         hidden = np.clip((obs - self.mean) / self.deviation, -CLIP_OBS, CLIP_OBS).astype(np.float32)
         for layer in self.layers[:-1]:
             hidden = np.tanh(hidden @ layer[:-1] + layer[-1])
-        action = np.clip(hidden @ self.layers[-1][:-1] + self.layers[-1][-1], -1, 1)
-        if not self.noise:
-            return action
-        return np.clip(action + self.noise * rng.standard_normal(action.shape, np.float32), -1, 1)
+        return np.clip(hidden @ self.layers[-1][:-1] + self.layers[-1][-1], -1, 1)

@@ -76,7 +76,7 @@ class Dynamics:
         """`steps` is the most training steps for a small network; the others' are in proportion."""
         most, generator = steps or cls.STEPS, generator_for(seed, device)
         limits, passed, next_obs = find_limits(log)
-        known = passed | ~log.terminated
+        known = (passed | ~log.terminated) & ~log.borrowed
         obs, reached = (side if known.all() else side[known] for side in (log.obs, next_obs))
         space = StateSpace.of([log.obs, next_obs, log.start_obs], obs, reached)
         space = replace(space, tick=np.where(log.layout.features, space.tick, 0))
@@ -96,7 +96,7 @@ class Dynamics:
         deep = None
         if (continuous_columns(changing, variables) & relevant).sum() >= DEEP_COLUMNS and not log.pixels.any():
             long = len(log) >= LONG_LOG
-            deep = round(3.2 * most * min(1, len(log) / 300_000) ** 0.7), 1024 if long else 256
+            deep = _deep_steps(len(log), most), 1024 if long else 256
             if long:
                 fold = folds(len(log), generator, LONG_FOLDS)
                 rows = replace(rows, fold=fold.where(fold < LONG_MEMBERS, -1), members=LONG_MEMBERS, kept_from=1)
@@ -132,6 +132,11 @@ class Dynamics:
         if (survival < 1).any():
             reward = reward + (1 - survival[:, None]) * (self.signals[1](inputs).cpu().numpy() - reward)
         return Step(next_obs, reward, survival, excess)
+
+
+def _deep_steps(rows: int, most: int) -> int:
+    """About 25 passes over a long log, and no fewer steps than a small network gets on a short one."""
+    return max(steps_for(rows, most), round(3.2 * most * min(1, rows / 300_000) ** 0.7))
 
 
 def _early(log: Log) -> np.ndarray:
