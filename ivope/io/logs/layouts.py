@@ -1,8 +1,9 @@
 """How other libraries' layouts are told apart, and what their readers share."""
 
+import codecs
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ivope.errors import InputError
 from ivope.io.logs.limits import Budget
 from ivope.io.logs.options import Options, spelled
 from ivope.io.logs.steps import Steps
@@ -21,16 +23,16 @@ _LONGEST_LINE = 1 << 28
 def top_names(path: Path) -> set[str]:
     """The groups of an HDF5 file, the columns of a Parquet file, or the keys of a JSON file's first line."""
     with path.open("rb") as file:
-        opening = file.read(4)
-        if opening.startswith(b"{"):
-            with suppress(ValueError):
-                return set(json.loads(opening + file.readline(_LONGEST_LINE)))
-    if opening == b"PAR1":
+        opening = file.read(64)
+    if opening.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+        with suppress(ValueError):
+            return set(next(json_lines(path)))
+    if opening.startswith(b"PAR1"):
         from ivope.io.tables.arrow import open_parquet
 
         with open_parquet(path) as table:
             return {*table.schema_arrow.names, *(f"{field.name}: {field.type}" for field in table.schema_arrow)}
-    if opening == b"\x89HDF":
+    if opening.startswith(b"\x89HDF"):
         from ivope.io.logs import h5
 
         with h5.opened(path, Budget(Options())) as root:
@@ -38,6 +40,15 @@ def top_names(path: Path) -> set[str]:
             first = next(root.paths("data"), "") if "data" in names else ""
             return names | {re.sub(r"\d+/.*", "N", first)}
     return set()
+
+
+def json_lines(path: Path) -> Iterator[Any]:
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+            try:
+                yield from [json.loads(line)] if line.strip() else ()
+            except ValueError as error:
+                raise InputError(f"line {number} of {path.name} is not one whole JSON object ({error})") from None
 
 
 def data_files(folder: Path) -> list[Path]:

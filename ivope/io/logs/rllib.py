@@ -1,7 +1,6 @@
 """RLlib's offline data, read without Ray: JSON or Parquet whose records are batches, single steps or episodes."""
 
 import base64
-import json
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -84,8 +83,7 @@ def _batches(path: Path, budget: Budget) -> Iterator[Batch]:
     with path.open("rb") as file:
         if file.read(4) != b"PAR1":
             budget.spend(path.stat().st_size)
-            file.seek(0)
-            yield from _of_records(json.loads(line) for line in file if line.strip())
+            yield from _of_records(layouts.json_lines(path))
             return
     with open_parquet(path) as table:
         names = table.schema_arrow.names

@@ -86,6 +86,15 @@ def test_an_rllib_folder(form, clean, assert_clean, tmp_path):
     assert "params.json" in " ".join(data.notes) and load(tmp_path, propensity="").propensity is None
 
 
+def test_rllib_json_as_an_editor_or_a_crash_leaves_it(tmp_path):
+    text = (WRITTEN / "rllib_batches.json").read_text()
+    (tmp_path / "edited.json").write_text("\ufeff\n" + text, newline="\r\n", encoding="utf-8")
+    assert len(load(tmp_path / "edited.json")) == 9
+    (tmp_path / "cut.json").write_text(text[:-20])
+    with pytest.raises(InputError, match=r"line 4 of cut\.json"):
+        load(tmp_path / "cut.json")
+
+
 def test_doubtful_rllib_files(tmp_path):
     class MakesFolder:
         def __reduce__(self):

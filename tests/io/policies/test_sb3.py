@@ -18,6 +18,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+import ivope
 from ivope import InputError
 from ivope.io import pickles
 from ivope.io.logs import limits
@@ -284,3 +285,37 @@ def test_the_zoos_statistics_are_applied_and_missed(outside, tmp_path):
     (tmp_path / "moved.zip").write_bytes(path.read_bytes())
     with pytest.raises(InputError, match="statistics are missing"):
         load_policy(tmp_path / "moved.zip")
+
+
+class Payout(gymnasium.Env):
+    """One step, which pays the action's components, each times its place from 1."""
+
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(2), {}
+
+    def step(self, action):
+        return 0, float(np.ravel(action) @ np.arange(1, np.size(action) + 1)), True, False, {}
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[1, 0]), spaces.MultiBinary(2)], ids=str
+)
+def test_every_discrete_space_gets_its_exact_value(space, tmp_path):
+    env = ivope.RecordTransitions(Payout(space))
+    space.seed(0)
+    for seed in range(200):
+        env.reset(seed=seed)
+        env.step(space.sample())
+    log, model = env.transitions(), build(PPO, Payout.observation_space, space)
+    actions = model.predict(log.obs, deterministic=True)[0] + getattr(space, "start", 0)
+    expected = np.mean([env.unwrapped.step(action)[1] for action in actions])
+    assert log.discrete
+    result = ivope.evaluate(log, saved(model, tmp_path), estimator="tabular")
+    assert result.estimates[0].value == pytest.approx(expected)
+    assert ("do not start at 0" in " ".join(result.notes)) == hasattr(space, "start")
