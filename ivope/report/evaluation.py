@@ -21,8 +21,8 @@ _MEANINGS = {
     "segment": "An episode belongs to the segment of its first row.",
 }
 _ASSUMED = (
-    "No diagnostic can check that the observations are Markov, or that nothing unlogged steered the logged actions. "
-    "If either fails, an estimate and its interval can both be wrong, with no flag."
+    "The observations are Markov, nothing unlogged steered the logged actions, and what the log never shows does not "
+    "happen. No check can prove these. If one fails, an estimate and its interval can both be wrong, with no flag."
 )
 
 
