@@ -8,10 +8,12 @@ import numpy as np
 from obp import dataset
 from scipy.special import expit, logit, softmax
 from sklearn import datasets
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeRegressor
 
 from ivope.ope.data.policies import draw_actions
 
@@ -134,6 +136,35 @@ def hidden(strength, seed):
         return strength * unseen + x[:, 1] + 0.5 * x[:, 0] * (action == 1) + rng.normal(size=len(x))
 
     return logged(x, logging, draw, lambda x: mixed((x[:, 0] > 0) * 1, 3, 0.0), 0.5 / np.sqrt(2 * np.pi), rng)
+
+
+def per_action(make, case):
+    models = [make().fit(case.x[case.action == a], case.reward[case.action == a]) for a in range(4)]
+    return lambda x: np.argmax([model.predict(x) for model in models], axis=0)
+
+
+LEARNERS = {
+    "ridge": Ridge,
+    "tree of depth 3": partial(DecisionTreeRegressor, max_depth=3, min_samples_leaf=30),
+    "forest": partial(RandomForestRegressor, 10, min_samples_leaf=5, max_features=0.4, random_state=0),
+    "boosted trees": partial(HistGradientBoostingRegressor, max_iter=20),
+    "network": partial(MLPRegressor, 32, solver="lbfgs", max_iter=60, random_state=0),
+}
+
+
+def fitted(learner, own, seed):
+    """Four actions that differ little, and the best by a model of each: fitted on this log if `own`, or on another."""
+    rng, slopes = np.random.default_rng(seed), np.random.default_rng(0).normal(0, 0.05, (8, 4))
+
+    def log():
+        x = rng.normal(size=(4000, 8))
+        noisy = x[:, :1] / 2 + x @ slopes + rng.normal(size=(4000, 1))
+        return logged(x, np.full((4000, 4), 0.25), lambda rows, action: noisy[rows, action], None, 0, rng)
+
+    case, x = log(), rng.normal(size=(20_000, 8))
+    case.policy = per_action(LEARNERS[learner], case if own else log())
+    case.truth = (x @ slopes)[np.arange(len(x)), case.policy(x)].mean()
+    return case
 
 
 # The estimator was developed on the first part. The second was run only once it was fixed.

@@ -1,9 +1,10 @@
 """Measures the one-step estimators beside Open Bandit Pipeline's (obp). Times are CPU-seconds.
 
 pip install --target PEERS --no-deps --ignore-requires-python obp==0.5.7 seaborn tqdm pyyaml
-PYTHONPATH=PEERS python scripts/measure_bandits.py equality | accuracy | open-bandit FOLDER | million | speed
+PYTHONPATH=PEERS python scripts/measure_bandits.py equality | accuracy | luck | open-bandit DIR | million | speed
 """
 
+import itertools
 import resource
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import typer
-from bandit_designs import SET_ASIDE, TUNING, mixed
+from bandit_designs import LEARNERS, SET_ASIDE, TUNING, fitted, mixed
 from obp import ope as obp
 from scipy.special import expit, softmax
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -80,6 +81,18 @@ def accuracy(logs: int = 30, aside: bool = False, first: int = 100):
 def show(name, row):
     cells = [f"{row[0]:.2f}", f"{row[1]:.2f}", *(f"{share:.0%}" for share in row[2:-1]), f"{row[-1]:.2f}"]
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+@app.command()
+def luck(logs: int = 10):
+    """Policies fitted on the log that judges them, and the same fitted on another: auto beside dr."""
+    for learner, own in itertools.product(LEARNERS, [True, False]):
+        marks = []
+        for case in (fitted(learner, own, seed) for seed in range(logs)):
+            found = ivope.evaluate(transitions(case), case.policy, estimator=["auto", "dr"]).estimates
+            marks.append([[e.value - case.truth, e.low <= case.truth <= e.high, e.high - e.low] for e in found])
+        said = ["bias {:+.3f}, {:.0%} held, width {:.2f}".format(*each) for each in np.mean(marks, axis=0)]
+        print(f"{learner}, on {'this' if own else 'another'} log: auto {said[0]}; dr {said[1]}", flush=True)
 
 
 @app.command()

@@ -46,7 +46,7 @@ class Basis:
         raw = cls(column, level, np.zeros(0), np.zeros(0))._raw(x[rows]).astype(np.float64)
         mean, spread = raw.mean(0), raw.std(0)
         spread[spread == 0] = 1
-        relevance = np.square((raw - mean).T @ (target[rows] - target.mean(0))).sum(1) / spread**2
+        relevance = np.square((raw - mean).T @ target[rows]).sum(1) / spread**2
         kept = np.sort(np.argsort(-relevance, kind="stable")[:most])
         return cls(column[kept], level[kept], mean[kept], np.where(level < 0, spread, 0.5)[kept])
 
@@ -75,7 +75,9 @@ class Basis:
 
     def standard(self, x: np.ndarray) -> np.ndarray:
         """The linear features alone."""
-        return ((self._raw(x) - self.mean) / self.scale).astype(np.float32).clip(-CLIP, CLIP)
+        raw = self._raw(x)
+        kind = np.result_type(raw, np.float32)
+        return ((raw - self.mean.astype(kind)) / self.scale.astype(kind)).astype(np.float32).clip(-CLIP, CLIP)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """float32 `[n, features]`."""
@@ -87,9 +89,16 @@ class Basis:
         return np.concatenate(blocks, axis=1)
 
     def _raw(self, x: np.ndarray) -> np.ndarray:
-        raw, coded = x[:, self.column], self.level >= 0
-        raw[:, coded] = raw[:, coded] == self.level[coded]
-        return raw
+        raw, coded = x.take(self.column, axis=1), self.level >= 0
+        return np.where(coded, raw == self.level.astype(raw.dtype), raw) if coded.any() else raw
+
+
+def by_action(y: np.ndarray, action: np.ndarray, count: int) -> np.ndarray:
+    """A target `[n, 1 + A]` for `Basis.linear`: y, and y under each action, scaled so that the two are equally noisy."""
+    target, centred = np.zeros((len(y), 1 + count), np.float32), (y - y.mean()) / (y.std() or 1)
+    target[:, 0] = centred
+    target[np.arange(len(y)), 1 + action] = centred * np.sqrt(len(y) / np.bincount(action)[action]) / count**0.25
+    return target
 
 
 def _bumps(points: np.ndarray, centres: np.ndarray) -> np.ndarray:

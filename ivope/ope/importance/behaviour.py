@@ -18,6 +18,7 @@ from ivope.ope.importance.trees import boosted
 FOLDS = 3
 MOST_ROWS = 30_000
 MOST_FEATURES = 256
+MOST_COEFFICIENTS = 2500
 MOST_TREES = 120  # in a fold, over all the actions
 LEAST_SHARE = 0.01  # a member with less of the mixture is not worth asking
 LEAST_CHANCE = 1e-6
@@ -113,10 +114,11 @@ def _chance_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, count
             counts = np.bincount(cell[rows] * count + action[rows], minlength=len(cells) * count).reshape(-1, count)
             tables.append(((counts + prior) / (counts.sum(1, keepdims=True) + 1)).astype(np.float32))
         members.append([partial(_looked_up, cells, table) for table in tables])
-    basis = Basis.linear(x, levels, chosen, MOST_FEATURES)
+    basis = Basis.linear(x, levels, chosen, min(MOST_FEATURES, max(MOST_COEFFICIENTS // count, 8)))
     features = basis(x)
     members.append([partial(_softmax, basis, _logistic(features[rows], chosen[rows])) for rows, _ in splits])
-    rounds = int(np.clip(MOST_TREES // count, 3, 30))
+    if (rounds := min(MOST_TREES // count, 30)) < 3:
+        return members
     rate = float(np.clip(6 / rounds, 0.4, 0.7))
     settings = {"objective": "multiclass", "num_class": count, "learning_rate": rate, "max_delta_step": 3.0}
     # Trees that need evidence for each split are less noisy, but miss what shows only after two.

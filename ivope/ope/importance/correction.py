@@ -41,7 +41,8 @@ class Correction:
     ) -> "Correction":
         """`shares` `[n]` weight the rows, and add to 1. The model may be out by about `scale` where rows are few.
 
-        `advantage` is what the model gives the policy over one that is blind to the state. The cap is that with the least variance plus squared bias (as in Su et al. 2020).
+        `advantage` is what the model gives the policy over one that is blind to the state. The cap is
+        that with the least variance plus squared bias (as in Su et al. 2020).
         """
         rows = np.flatnonzero((ratio > 0) & (shares > 0))
         own, variance, residual = shares[rows], model.variance[rows], model.residual[rows]

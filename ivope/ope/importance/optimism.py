@@ -14,7 +14,7 @@ from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import spread_rows
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import PolicyFailed
-from ivope.ope.importance.basis import Basis, Cells
+from ivope.ope.importance.basis import Basis, Cells, by_action
 from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.importance.correction import Correction
 from ivope.ope.importance.modelled import Modelled, choices_of, ratios_of
@@ -25,11 +25,12 @@ from ivope.ope.study import Study
 SIMPLE_FIT = 6.0
 LOST = 3.5
 LOST_SHARE = 0.22  # of the gain. Under a shake, boosted trees lost 0.28 or more, and smooth truths 0.1 or less.
+COPY_SHARES = (0.35, 0.6)  # what a copy must lose: where the policy cannot be shaken, and where it passed that test
 ROUGH = 0.08  # a policy that changes fewer of its actions may just lie along a real edge
 SHAKE = 0.02  # of a column's ranks
 SHAKES = 3
 GREEDY = 0.85
-TESTED_ROWS = 100_000
+TESTED_ROWS = 50_000
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def optimism(study: Study, plain: Modelled, found: Correction, advantage: float,
     if gain > 3 * found.error:
         rows, rng = spread_rows(len(log), TESTED_ROWS if log.n_actions else len(log)), np.random.default_rng(study.seed)
 
-        def loses(chosen: np.ndarray | None) -> bool:
+        def loses(chosen: np.ndarray | None, share: float | None = None) -> bool:
             """Whether the gain goes when the policy acts so at `rows`.
 
             A smooth policy changes only between near equals, and so loses less of its gain than of its actions.
@@ -67,13 +68,13 @@ def optimism(study: Study, plain: Modelled, found: Correction, advantage: float,
             ratio = ratios_of(study, chosen, rows).clip(max=found.capped.max())
             own, residual = found.capped[rows], sign * plain.residual[rows]
             lost, changed = (own - ratio) * residual, np.abs(own - ratio).sum() / (2 * own.sum())
-            least = max(LOST * np.linalg.norm(lost), min(LOST_SHARE, 0.8 * changed) * own @ residual)
+            least = max(LOST * np.linalg.norm(lost), (share or min(LOST_SHARE, 0.8 * changed)) * own @ residual)
             return bool(changed > ROUGH and lost.sum() > least)
 
         shaken = _shaken(study, rows, rng)
         if loses(shaken):
             return Optimism(np.inf, "its gain vanishes when the states are moved a little")
-        if loses(_copied(study, rows, rng)):
+        if loses(_copied(study, rows, rng), COPY_SHARES[shaken is not None]):
             cause = "its gain vanishes when a smooth copy acts in its place"
             return Optimism(np.inf, cause if shaken is None else None)
     if log.n_actions is None:
@@ -147,7 +148,9 @@ class Unshrunk:
             means = np.array([np.bincount(pair, each, size) for each in y.T]) / np.bincount(pair, None, size).clip(1)
             tables = means.reshape(len(means), -1, count)[:, cells(x[rows])]
         else:
-            basis = Basis.linear(x[rows], log.layout.levels[log.layout.features], y[rows, :1], 128)
+            basis = Basis.linear(
+                x[rows], log.layout.levels[log.layout.features], by_action(y[rows, 0], log.action[rows], count), 128
+            )
             lines = np.array([_line(basis, x[log.action == a], y[log.action == a]) for a in range(count)])
             tables = basis(x[rows]) @ lines.T
         table, noise = tables[0], tables[1:]

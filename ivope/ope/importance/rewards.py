@@ -15,7 +15,7 @@ import scipy.special
 
 from ivope.ope.data.log import Log
 from ivope.ope.importance import glm
-from ivope.ope.importance.basis import Basis, Cells
+from ivope.ope.importance.basis import Basis, Cells, by_action
 from ivope.ope.importance.folds import Folds, Predictor, convex_weights, held_out
 from ivope.ope.importance.trees import boosted
 
@@ -147,7 +147,9 @@ def _linear(
         x, levels, action = np.column_stack([x, action]), np.pad(levels, (0, action.shape[1])), np.zeros(len(x), int)
     # Each step inverts a matrix for each action, and forms them from all the rows.
     most = int(min(MOST_FEATURES, (3e7 / count) ** (1 / 3), max(20, len(x) / 2)))
-    basis = Basis.linear(x, levels, y[:, None], most - 1).curved(x, min(most, int((1e9 / len(x)) ** 0.5)), rng)
+    basis = Basis.linear(x, levels, by_action(y, action, count), most - 1).curved(
+        x, min(most, int((1e9 / len(x)) ** 0.5)), rng
+    )
     coefficients = glm.cross_fitted(basis(x), basis.groups, action, count, y, weight, folds, binary)
     return [partial(_linear_mean, basis, theta, binary) for theta in coefficients]
 
