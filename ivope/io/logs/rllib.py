@@ -41,7 +41,8 @@ def read(paths: list[Path], options: Options) -> Steps:
         for name, column in (batch | _infos(batch)).items():
             if name in wanted and len(column) > 0:
                 pieces.setdefault(name, []).append(_array(column, name, budget))
-    columns = {name: apply(lambda *parts: np.concatenate(parts), *pieces.pop(name)) for name in list(pieces)}
+    columns: dict[str, Any] = {name: apply(lambda *parts: np.concatenate(parts), *pieces[name]) for name in pieces}
+    del pieces
     for name in _AGENTS:
         if len(agents := np.unique(columns.pop(name, []))) > 1:
             raise InputError(f"it holds several agents ({listed(agents.tolist())}); write one agent's rows alone")

@@ -75,7 +75,7 @@ class SB3Policy(Declared):
         self.statistics = statistics and statistics.for_shapes({key: s.shape for key, s in self._spaces.items()})
         self._frames = self.statistics.frames if self.statistics else 1
         self._maskable = maskable = is_a(network, "MaskableActorCriticPolicy")
-        self._masks = masks or next((key for key in _MASK_KEYS if maskable and key in self._spaces), None)
+        self._masks: Any = masks or next((key for key in _MASK_KEYS if maskable and key in self._spaces), None)
         notes = {
             f"It stacks {self._frames} frames, and each was normalised alone.": self._frames > 1,
             f"Its action masks were read from {self._masks!r}.": self._masks and not masks,
@@ -136,7 +136,7 @@ class SB3Policy(Declared):
 
     def _choose(self, distribution: Any, rng: np.random.Generator) -> np.ndarray:
         """Samples each component of a `MultiDiscrete` or `MultiBinary` action."""
-        components = getattr(distribution, "distributions", None) or distribution.distribution
+        components: Any = getattr(distribution, "distributions", None) or distribution.distribution
         if isinstance(components, list):
             tables = (getattr(each, "distribution", each).probs.cpu().numpy() for each in components)
             return np.stack([draw_actions(table, rng) for table in tables], axis=1)

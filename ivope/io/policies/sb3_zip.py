@@ -132,7 +132,7 @@ def _network(data: dict[str, Any], weights: dict[str, torch.Tensor], trust: bool
     ]
     if missing or unexpected:
         raise InputError(f"its weights do not fit its settings, starting at {[*missing, *unexpected][0]}")
-    return network.eval()
+    return network.float().eval()  # SB3 feeds it float32, whatever the default
 
 
 def _class_name(entry: dict[str, str]) -> str:

@@ -184,6 +184,16 @@ def test_loading_and_acting_leave_random_state_and_the_model_alone(tmp_path):
     assert [part.training for part in model.policy.modules()] == modes
 
 
+def test_a_callers_float64_default_changes_nothing(tmp_path):
+    model, obs = build(SAC, actions=FORCE), sample(VECTOR)
+    path, expected = saved(model, tmp_path), model.predict(obs, deterministic=True)[0]
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert np.array_equal(load_policy(path)(obs), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_a_checkpoint_for_another_task_is_refused(tmp_path):
     rng, (policy,) = np.random.default_rng(0), named_policies(saved(build(DQN), tmp_path))
     shown = policy.actions_shown(sample(VECTOR), rng, None, Labels((0,), 1))
