@@ -59,7 +59,7 @@ def _gathered(shared: Shared, policies: Sequence[Policy], methods: Methods, answ
         if question.segment is not None:
             segments.append(dataclasses.replace(row, segment=str(log.segments[question.segment])))
         elif question.signal:
-            chance = {"chance": True} if log.gamma == 1 and is_chance(logs[question]) else {}
+            chance = {"chance": True} if (log.gamma == 1 or log.terminated.all()) and is_chance(logs[question]) else {}
             outcome = list(log.outcomes)[question.signal - 1]
             outcomes.append(dataclasses.replace(row, outcome=outcome, diagnostics=row.diagnostics | chance))
         else:
@@ -184,6 +184,7 @@ def _summary(logs: dict[Question, Log], own: dict[Question, LogReturn | None]) -
         "start_states": len(log.start_obs),
         **described(Question()),
         "bounds": list(log.bounds),
+        "one_step": bool(log.terminated.all()),
         "time_limit": log.data.time_limit,
         "outcomes": {name: described(Question(index + 1)) for index, name in enumerate(log.outcomes)},
         "segments": {

@@ -9,7 +9,7 @@ import numpy as np
 
 from ivope.iv import Settings
 from ivope.ope.study import Finding, Study
-from ivope.ope.trust.reference import EPISODES, member_values, rollouts_of
+from ivope.ope.trust.model_check import EPISODES, member_values, rollouts_of
 
 LOGGED_ONLY = "model must ask the policy about simulated states, which a column cannot answer. Use the auto estimator."
 

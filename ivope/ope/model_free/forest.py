@@ -16,8 +16,6 @@ from ivope.ope.returns import Return
 GROWING_ROWS = 6000
 MOST_ENTRIES = 10**6  # rows times trees
 SPLIT_CANDIDATES = 4
-FINE=[8,8]
-LIKE=2
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +58,7 @@ def grow(
     from sklearn.tree import DecisionTreeRegressor
 
     count, size = min(count, max(count // 3, MOST_ENTRIES // len(x))), min(GROWING_ROWS, len(x) / 2)
-    like = np.minimum(weight * weight.sum() / (weight @ weight) * LIKE, 1)  # rows of other actions would only blur the splits
+    like = np.minimum(2 * weight * weight.sum() / (weight @ weight), 1)  # rows of other actions would blur the splits
     grown_on = rng.random((count, len(x))) < np.minimum(size * focus / focus.sum(), 0.5 * like)
     seeds = rng.integers(2**31, size=count)
 
@@ -68,11 +66,11 @@ def grow(
         rows = grown_on[index] if grown_on[index].any() else np.arange(len(x)) == 0
         model = DecisionTreeRegressor(
             splitter="random" if index % 2 else "best",
-            min_samples_leaf=max(2, round(rows.sum() ** 0.5 / FINE[count > 8])),
+            min_samples_leaf=max(2, round(rows.sum() ** 0.5 / 16)),
             max_features=min(x.shape[1], max(SPLIT_CANDIDATES, x.shape[1] // 3)),
             random_state=int(seeds[index]),
         )
-        return model.fit(x[rows], targets[rows], check_input=False).tree_
+        return model.fit(x[rows], targets[rows], (weight / like)[rows], check_input=False).tree_
 
     trees = side_by_side(tree, range(count))
     numbers = np.cumsum(np.concatenate([own.children_left < 0 for own in trees]), dtype=np.int32) - 1

@@ -12,7 +12,7 @@ from ivope.ope.data.log import Log
 from ivope.ope.model_free.forest import Forest, grow
 from ivope.ope.model_free.inputs import Inputs, View
 from ivope.ope.model_free.projection import Projection, Values, discount, stage_edges, times
-from ivope.ope.model_free.smooth import Basis, smooth_projection
+from ivope.ope.model_free.smooth import Basis, effective_rows, smooth_projection
 from ivope.ope.study import Study
 
 MOST_ROWS = 200_000
@@ -151,10 +151,13 @@ class _Steps:
         )
         shown = left if carried is None else y + carried - level
         for count in forests:
-            targets = np.column_stack([_standard(shown, focus), 0.5 * _standard(shown + level, focus)[:, :1]])
+            # The last two keep apart rows that differ in value, and rows that the logger gave unlike chances.
+            others = np.stack([(shown + level)[..., 0].mean(1), np.log(self.weight)], 1)[:, None]
+            targets = np.column_stack([_standard(shown, focus), _standard(others, focus) / 2])
             forest, rough, leverage = grow(x, next_x, targets, carry, self.weight, focus, count, returns, self.rng)
             change = rough.backward(left)
             shown = left + rough.carried(change.after)
+        leverage = leverage + len(index) / effective_rows(focus) * (1 - leverage)
         value = Value(view, basis, values, index, forest, change)
         residual = (rough.residual(left, change).T / np.sqrt(1 - leverage.clip(max=0.75))).T
         return Solve(self.rows, value, smooth, rough, residual, value.features(self.at_starts))

@@ -42,7 +42,7 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
     visits, share = arrivals.sum(1), arrivals.sum(0) / arrivals.sum()
     q = [counts.means(stage)[0] for stage in backups.T]
     residual = backups - np.column_stack([own.ravel()[counts.cell] for own in q])
-    influence = np.einsum("nk,nk->n", weights.now, residual)
+    influence = np.einsum("nk,nk->n", weights.now, residual) / np.sqrt(1 - log.borrowed.mean())
     advantages = Advantages.of(counts, backups @ share)
 
     # Cells that are missing by chance are like their state's others. Those that the logger avoids may be anything.
@@ -58,7 +58,9 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
     why = "the log has few distinct states, so the Bellman equation was solved exactly on its counts."
     luck = advantages.luck(chances, rng)
     if luck > 1:
-        projections = (counts.projection(chances, counts.credit * own) for own in (advantages.real, advantages.unlucky(rng)))
+        projections = (
+            counts.projection(chances, counts.credit * own) for own in (advantages.real, advantages.unlucky(rng))
+        )
         sober, hopeful = sorted(min(float(own.backward(y).now[start, 0].mean()), value) for own in projections)
         if luck > Z + 0.5 and allow_for_fit:
             value, why = sober, flags.FITTED
@@ -67,11 +69,15 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
             spread = spread.reaching(value, sober - spread.deviation * (1 + (luck > Z)), value)
     fit = Fit(lambda obs, q=q[0], states=counts.states: q[states(obs)])  # type: ignore[misc]
     missing = float(guessed.sum() / visits.sum())
-    finding = Finding(value, fit, spread, [], {"unlogged_steps": float(guessed.sum() + avoided.sum()), "luck": luck}, "tabular", why)
+    finding = Finding(
+        value, fit, spread, [], {"unlogged_steps": float(guessed.sum() + avoided.sum()), "luck": luck}, "tabular", why
+    )
     finding = replace(finding, diagnostics=finding.diagnostics | {"effective_rows": effective_rows(weights.now.sum(1))})
     distance = visits @ np.abs(chances - rows / np.maximum(rows.sum(1, keepdims=True), 1)).sum(1) / 2
     finding = flags.with_memory(
-        finding, distance * _memory(counts, residual @ share, times(projection.own, values.now)[:, 0, 0]), log
+        finding,
+        distance * markov.finite_memory(counts, residual @ share, times(projection.own, values.now)[:, 0, 0]),
+        log,
     )
     if log.returns.patience and visits.sum() > log.returns.patience:
         finding = flags.with_flag(finding, flags.ENDLESS, log, 1.0)
@@ -102,15 +108,3 @@ def _thin_cells(counts: Counts, taken: np.ndarray, backups: np.ndarray) -> float
     far = backups.var() + (cells - backups.mean()) ** 2
     variances = usual + counts.new_outcome * (near + PRIOR_ROWS * far) / (rows + PRIOR_ROWS)
     return float(np.sqrt(np.sum((taken**2 * variances)[seen] / counts.rows[seen] ** 2)))
-
-
-def _memory(counts: Counts, residual: np.ndarray, values: np.ndarray) -> float:
-    """The size of the part of a residual that the step before predicts."""
-    log, before = counts.log, markov.predecessors(counts.log)
-    rows = np.flatnonzero(before >= 0)
-    if residual.std() <= 1e-9 * log.span:
-        return 0.0
-    columns = np.column_stack([residual[rows], *(own[before[rows]] for own in (values, log.reward, log.action))])
-    cell = np.unique(counts.cell[rows], return_inverse=True)[1]
-    left = np.column_stack([own - (np.bincount(cell, own) / np.bincount(cell))[cell] for own in columns.T])
-    return markov.explained(left[:, 0], left[:, 1:] / (columns[:, 1:].std(0) + 1e-300)) ** 0.5 if len(rows) else 0.0

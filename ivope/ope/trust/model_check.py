@@ -5,6 +5,7 @@ from the model-free route, so the test shares nothing of the model's representat
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -13,13 +14,26 @@ from ivope.numerics.sampling import generator_for
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy
 from ivope.ope.model.dynamics import Dynamics
-from ivope.ope.model_free.projection import times
-from ivope.ope.model_free.solve import ModelFree, Value
-from ivope.ope.study import Study
+from ivope.ope.model.rollouts import Rollouts, roll_out
+from ivope.ope.model_free.projection import stage_edges, times
+from ivope.ope.model_free.solve import ModelFree, Solve, Value
+from ivope.ope.study import Question, Study
 
 MOST_DRAWS = 8
 DRAWN_ROWS = 240_000
 Q_DRAWS = 8  # from each member
+EPISODES = 3600
+WEIGHT_ERROR = 0.1  # how far out row weights may be along a residual; it sets only which route is believed
+
+
+def rollouts_of(study: Study, steps: int | None = None, episodes: int = EPISODES) -> Rollouts:
+    whole, key = study.whole, (Rollouts, steps, episodes)
+    return study.once(key, lambda: roll_out(whole.log, whole.dynamics(steps), study.policy, episodes, whole.seed))
+
+
+def member_values(rollouts: Rollouts, question: Question) -> np.ndarray:
+    signal, segment = question
+    return (rollouts.values if segment is None else rollouts.segment_values[:, segment])[:, signal]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +76,8 @@ class ModelCheck:
     """
 
     backups: Backups
+    rollouts: Rollouts
+    solve: Solve
     places: np.ndarray
     residual: np.ndarray
     noise: np.ndarray
@@ -79,7 +95,29 @@ class ModelCheck:
         rows, value = solve.rows[places], solve.value
         following = times(solve.smooth.following, value.smooth.after) + times(solve.rough.following, value.rough.after)
         real = log.signals[rows, None] + log.gamma * ~log.terminated[rows, None, None] * following[places]
-        return cls(backups, places, real - drawn.mean(0), drawn.var(0, ddof=1) / count)
+        return cls(backups, rollouts_of(study), solve, places, real - drawn.mean(0), drawn.var(0, ddof=1) / count)
+
+    def weights(self, segment: int | None) -> np.ndarray:
+        """Weights `[rows, stages]` that stand for where the model says that the policy goes."""
+        log, visits = self.backups.log, self.rollouts.visits
+        weight, edges = visits.weight, stage_edges(log.returns)
+        if segment is not None:
+            weight = weight * (visits.segment == segment) / np.mean(log.start_segment == segment)
+        stage = np.searchsorted(edges[1:-1], visits.step, side="right")
+        return self.solve.weights_at(self._at_visits, weight[:, None] * (stage[:, None] == np.arange(len(edges) - 1)))
+
+    @cached_property
+    def _at_visits(self) -> tuple[np.ndarray, np.ndarray]:
+        own, obs = self.backups, self.rollouts.visits.obs
+        return own.value.features(own.value.view(obs, own.log.ask(own.policy, obs, np.random.default_rng(own.seed))))
+
+    def room(self, weights: np.ndarray, signal: int) -> float:
+        """The bias that the worse route's greater residuals leave room for. It is negative if that route is the model."""
+        sizes = np.abs(weights[self.places]) / max(np.abs(weights[self.places]).sum(), 1e-300)
+        squares = self.solve.residual[self.places, :, signal] ** 2 - self.residual[..., signal] ** 2
+        excess = (sizes * (squares + self.noise[..., signal])).sum(1)
+        size = np.sqrt(max(abs(excess.sum()) - 2 * np.linalg.norm(excess), 0.0))
+        return float(WEIGHT_ERROR * abs(weights.sum()) * size * np.sign(excess.sum()))
 
     def terms(self, weights: np.ndarray, signal: int) -> tuple[float, np.ndarray]:
         """The model's bias under `weights` `[rows, stages]`, and each place's influence on that measure."""

@@ -1,15 +1,30 @@
 """A policy that was fitted on the log has chosen the log's lucky actions, and the same log then overrates it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.model_free.counts import Counts
+from ivope.ope.study import Study
+from ivope.ope.uncertainty import Z
 
+MOST_LUCK = 10.0  # in standard errors; fitted Q iteration with trees gains 4 to 9
 DRAWS = 200
 EXTRA_NOISE = 0.5
 PRIOR_ROWS = 5  # a state's noise leans on the whole log's by this many rows
 MOST_NUMBERS = 4 * 10**6
+
+
+def gains_by_quirks(study: Study, rows: np.ndarray, gains: np.ndarray) -> bool:
+    """Whether the policy's `gains` at these rows lie in choices that a smooth, cross-fitted copy of it cannot foresee."""
+    log = study.log
+    if study.samples:
+        return False
+    favourite = log.ask(study.policy, log.obs, np.random.default_rng(study.seed)).argmax(1)
+    copy = Behaviour.fit(replace(log, action=favourite), study.seed).held_out(rows)
+    lost = gains * (1 - copy[np.arange(len(rows)), log.action[rows]]) * (favourite == log.action)[rows]
+    return bool(lost.sum() > max((Z + 1) * np.linalg.norm(lost), gains.sum() / 5))
 
 
 @dataclass(frozen=True, eq=False)
