@@ -37,20 +37,26 @@ def test_a_failure_keeps_the_other_results(times):
     assert "NaN" not in result.to_json()
 
 
-@pytest.mark.parametrize(("times", "status"), [(1.005, "ok"), (1.05, "unreliable")])
-def test_an_overshoot_is_clipped_and_a_large_one_flagged(times, status):
-    row = only(Chain(0.1).log(1000), always(1), gamma=0.9, estimator=Rigged(times=times))
-    assert (row.value, row.raw_value, row.status) == (pytest.approx(10), pytest.approx(10 * times), status)
+@pytest.mark.parametrize(("times", "flagged"), [(1.005, False), (1.05, True)])
+def test_an_overshoot_is_clipped_and_a_large_one_flagged(times, flagged):
+    obs = np.random.default_rng(0).normal(size=(401, 1))
+    data = ivope.Transitions(
+        obs[:-1], np.arange(400) % 2, np.ones(400), obs[1:], np.zeros(400), np.arange(400) % 10 == 9
+    )
+    row = only(data, always(1), gamma=0.9, estimator=Rigged(times=times))
+    assert (row.value, row.raw_value) == (pytest.approx(10), pytest.approx(10 * times))
+    assert any("Out of bounds" in flag for flag in row.flags) == flagged == (row.status != "ok")
 
 
-def test_an_estimator_far_from_the_others_is_flagged():
+def test_an_estimator_that_the_rows_contradict_is_flagged_and_its_interval_still_holds():
     result = ivope.evaluate(Chain(0.1).log(2000), always(1), gamma=0.9, estimator=["2sls", "kiv", Rigged(times=0.9)])
     assert [(row.estimator, row.status) for row in result.estimates] == [
         ("2sls", "ok"),
         ("kiv", "ok"),
         ("kiv#2", "unreliable"),
     ]
-    assert "disagree" in result.estimates[2].flags[0]
+    assert "held-out check" in result.estimates[2].flags[0]
+    assert all(row.low <= CHAIN.values(1.0)[0] <= row.high for row in result.estimates)
 
 
 @pytest.mark.parametrize("name", EVERY)

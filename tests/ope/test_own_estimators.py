@@ -36,7 +36,9 @@ def test_a_function_runs_under_its_name_and_is_checked():
 
 
 def test_a_function_is_told_what_to_estimate():
-    row = only(Chain().log(400), always(1), horizon=6, estimator=lambda data, policy, *, gamma, horizon: gamma / horizon)
+    row = only(
+        Chain().log(400), always(1), horizon=6, estimator=lambda data, policy, *, gamma, horizon: gamma / horizon
+    )
     assert row.value == pytest.approx(1 / 6)
 
 
@@ -87,5 +89,8 @@ def test_on_the_command_line(tmp_path, monkeypatch, capsys):
     DATA.save("log.npz")
     source = "def second(obs):\n    return 1 + 0 * obs[:, 0]\n\ndef best(data, policy, *, gamma, horizon):\n    return data.reward.max()\n"
     (tmp_path / "research.py").write_text(source)
-    assert main(["evaluate", "--data", "log.npz", "--policy", "research:second", "--estimator", "research:best", "--json"]) == 0
+    assert (
+        main(["evaluate", "--data", "log.npz", "--policy", "research:second", "--estimator", "research:best", "--json"])
+        == 0
+    )
     assert '"estimator": "best"' in capsys.readouterr().out

@@ -27,7 +27,14 @@ def walk(rows, blur=0.0, seed=0):
     outcomes = {"crash": following < 0}
     reward = (following > 4) - 0.1
     return ivope.Transitions(
-        state + noise[:-1], action, reward, following + noise[1:], end, cut, outcomes=outcomes, segment=np.where(start == 1, "left", "right")
+        state + noise[:-1],
+        action,
+        reward,
+        following + noise[1:],
+        end,
+        cut,
+        outcomes=outcomes,
+        segment=np.where(start == 1, "left", "right"),
     )
 
 
@@ -107,7 +114,12 @@ def test_likely_bounds_are_those_of_the_best_and_worst_episodes(seed):
     rng = np.random.default_rng(seed)
     reward, ended, returns = rng.normal(size=6), np.arange(6) < 3, Return(rng.choice([1, 0.8]), 6)
     totals = [0.0] + [step * returns.steps for step in reward[3:]]
-    totals += [step * returns.discounted(t) + returns.gamma**t * end for t in range(6) for step in [0, *reward[3:]] for end in reward[:3]]
+    totals += [
+        step * returns.discounted(t) + returns.gamma**t * end
+        for t in range(6)
+        for step in [0, *reward[3:]]
+        for end in reward[:3]
+    ]
     assert returns.likely_bounds(reward, ended) == pytest.approx((min(totals), max(totals)))
 
 

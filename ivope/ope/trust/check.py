@@ -23,16 +23,19 @@ DOUBT = 0.04
 def best_supported(study: Study, thorough: bool, doubt: float = DOUBT) -> Finding:
     """The exact answer on a finite problem, `one_step` where each row is an episode, and otherwise `reference`."""
     bandit = study.whole.once("one step", lambda: one_step.applies(study.whole.log))
+    lucky = False
     if not (bandit and study.log.propensity is not None) and (counts := counts_of(study)):
 
         def exact(question: Question) -> Finding:
             return study.once(("exact", question), lambda: finite_finding(study.about(question), counts))
 
-        if not counts.are_amounts or exact(Question()).diagnostics["unlogged_steps"] <= MOST_GUESSED:
+        whole = exact(Question()).diagnostics
+        if not counts.are_amounts or whole["unlogged_steps"] <= MOST_GUESSED:
             return exact(study.question)
+        lucky = whole["luck"] > 1
     if bandit:
         return one_step.find(study)
-    finding = reference(study, thorough)
+    finding = reference(study, thorough, lucky)
     if finding.flags or finding.diagnostics["likely_bias"] <= doubt * study.log.span:
         return finding
     return flags.with_flag(finding, flags.disagreement(finding.diagnostics), study.log)

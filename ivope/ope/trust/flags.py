@@ -66,7 +66,7 @@ def with_coverage(finding: Finding, coverage: Coverage, log: Log, q_range: float
     if finding.uncertainty:
         # A rollout that leaves the support once may stay wrong, so the share of visits understates the harm.
         spread = finding.uncertainty.widened(finding.value, log.likely_bounds, 2 * coverage.novel * leaves)
-        usual = 2 * coverage.remote * log.returns.steps * float(log.reward.std())
+        usual = 2 * coverage.remote * coverage.steps * float(log.reward.std())
         spread = replace(spread, down=max(spread.down, usual), up=max(spread.up, usual))
         # The value is part known and part unknown, and the unknown part may lie anywhere in the range.
         width = float(np.ptp(log.bounds if coverage.never else log.likely_bounds))

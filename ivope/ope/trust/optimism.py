@@ -4,27 +4,45 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ivope.numerics.sampling import spread_rows
 from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.model_free.counts import Counts
 from ivope.ope.study import Study
 from ivope.ope.uncertainty import Z
 
 MOST_LUCK = 10.0  # in standard errors; fitted Q iteration with trees gains 4 to 9
+QUIRKY_SHARE = 0.2
+TESTED_ROWS = 60_000
 DRAWS = 200
 EXTRA_NOISE = 0.5
 PRIOR_ROWS = 5  # a state's noise leans on the whole log's by this many rows
 MOST_NUMBERS = 4 * 10**6
 
 
+def quirks(study: Study) -> np.ndarray:
+    """For each row, how far the policy's taking its action is a surprise to a smooth, cross-fitted copy of the policy."""
+
+    def find() -> np.ndarray:
+        log, rows = study.log, spread_rows(len(study.log), TESTED_ROWS)
+        if study.samples:
+            return np.zeros(len(log))
+        favourite = log.ask(study.policy, log.obs, np.random.default_rng(study.seed)).argmax(1)
+        copy = Behaviour.fit(replace(log, action=favourite), study.seed).held_out(rows)
+        missed = (1 - copy[np.arange(len(rows)), favourite[rows]]) * (favourite == log.action)[rows]
+        return np.bincount(rows, missed * len(log) / len(rows), len(log))
+
+    return study.once(quirks, find)
+
+
+def is_quirky(study: Study, rows: np.ndarray) -> bool:
+    """Whether the policy is rough enough, at these rows, to have memorised some of them."""
+    return bool(quirks(study)[rows].mean() > QUIRKY_SHARE)
+
+
 def gains_by_quirks(study: Study, rows: np.ndarray, gains: np.ndarray) -> bool:
-    """Whether the policy's `gains` at these rows lie in choices that a smooth, cross-fitted copy of it cannot foresee."""
-    log = study.log
-    if study.samples:
-        return False
-    favourite = log.ask(study.policy, log.obs, np.random.default_rng(study.seed)).argmax(1)
-    copy = Behaviour.fit(replace(log, action=favourite), study.seed).held_out(rows)
-    lost = gains * (1 - copy[np.arange(len(rows)), log.action[rows]]) * (favourite == log.action)[rows]
-    return bool(lost.sum() > max((Z + 1) * np.linalg.norm(lost), gains.sum() / 5))
+    """Whether the policy's `gains` at these rows lie in its quirks."""
+    lost = gains * quirks(study)[rows]
+    return bool(lost.sum() > max((Z + 1) * np.linalg.norm(lost), QUIRKY_SHARE * gains.sum()))
 
 
 @dataclass(frozen=True, eq=False)

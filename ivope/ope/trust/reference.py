@@ -24,34 +24,45 @@ ALONE = "the policy is known only at logged states, so the value comes from the 
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
 
 
-def reference(study: Study, thorough: bool) -> Finding:
-    """Unless `thorough`, the model is fitted only where the model-free route doubts itself."""
+def reference(study: Study, thorough: bool, lucky: bool = False) -> Finding:
+    """Unless `thorough`, the model is fitted only where the model-free route doubts itself.
+
+    `lucky` says that the policy is already known to follow the log's noise.
+    """
     if (Evidence, thorough) not in study.kept:
         # All questions are answered at once, since the evidence is too large to keep.
         with progress.stage(f"checking {study.policy.name}"):
-            evidence, questions = Evidence(study.about(Question())), Question.all_of(study.whole.log)
+            evidence, questions = Evidence(study.about(Question()), lucky), Question.all_of(study.whole.log)
             alone = study.policy.logged_only
-            if alone or evidence.is_settled():
+            if alone or (not thorough and evidence.is_settled()):
                 study.kept[Evidence, False] = {question: evidence.model_free(question) for question in questions}
             if alone:
                 study.kept[Evidence, True] = study.kept[Evidence, False]
             elif (Evidence, thorough) not in study.kept:
                 study.kept[Evidence, True] = {question: evidence.both(question) for question in questions}
-                study.kept.setdefault((Evidence, False), study.kept[Evidence, True])
+                if not thorough:
+                    study.kept[Evidence, False] = study.kept[Evidence, True]
     return study.kept[Evidence, thorough][study.question]
 
 
 class Evidence:
     """What both routes find about one policy. Each part is computed when first needed."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, lucky: bool = False) -> None:
+        self.lucky = lucky
         self.study, self.log, self.free = study, study.log, ModelFree.fit(study)
         self._weights: dict[int | None, np.ndarray] = {}
 
     def is_settled(self) -> bool:
         """Whether the model-free answer can stand alone: its bias is within its noise, or is of no consequence."""
         route = self._free_route(Question())
-        return bool(self.log.n_actions) and route.bias <= max(2 * route.deviation, 2e-3 * self.log.span)
+        steady = route.bias <= max(2 * route.deviation, 2e-3 * self.log.span)
+        return (
+            steady
+            and bool(self.log.n_actions)
+            and not self.lucky
+            and not optimism.is_quirky(self.study, self.free.final.rows)
+        )
 
     def model_free(self, question: Question) -> Finding:
         route, solve = self._free_route(question), self.free.final
@@ -76,7 +87,7 @@ class Evidence:
         # A policy that was fitted on these rows leads the model in them by luck. So does one that knows more than it.
         lead = min(correction, optimism.MOST_LUCK * mix.deviation) if self.log.n_actions and not signal else 0.0
         suspect = lead > Z * mix.deviation
-        fitted = suspect and self._is_fitted
+        fitted = suspect and (self.lucky or self._gains_by_quirks)
         if fitted:  # and the model, trained on the same rows, may have learned a third of that luck
             route = Route(mix.value - lead, mix.influence, float(np.hypot(mix.bias, lead / 3 / Z)))
 
@@ -196,7 +207,7 @@ class Evidence:
         return coverage(self.study, self.free.final.value.view, self.check.rollouts.visits, self.check.backups.dynamics)
 
     @cached_property
-    def _is_fitted(self) -> bool:
+    def _gains_by_quirks(self) -> bool:
         check = self.check
         terms = np.einsum("nk,nk->n", check.weights(None)[check.places], check.residual[..., 0])
         return optimism.gains_by_quirks(self.study, self.free.final.rows[check.places], terms)

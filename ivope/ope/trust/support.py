@@ -36,6 +36,7 @@ class Coverage:
         novel: the share of the policy's visits to states, or continuous actions, unlike any in the log.
         remote: the part of that share which is far beyond them.
         exact: whether the problem is finite, so that these are counted and not estimated.
+        steps: the discounted number of visits.
     """
 
     unlogged: float = 0.0
@@ -44,6 +45,7 @@ class Coverage:
     novel: float = 0.0
     remote: float = 0.0
     exact: bool = False
+    steps: float = 0.0
 
     @classmethod
     def of(cls, counts: np.ndarray, log: Log) -> "Coverage":
@@ -93,7 +95,7 @@ def coverage(study: Study, view: View, visits: Visits, dynamics: Dynamics | None
         unlogged |= np.bincount(log.action, minlength=log.n_actions) == 0
         found = Coverage.of(visits.weight @ (choice * unlogged), log)
     novel_share, remote = (float(np.average(own, weights=visits.weight)) for own in (novel, novelty > REMOTE_DISTANCE))
-    return replace(found, novel=novel_share, remote=remote)
+    return replace(found, novel=novel_share, remote=remote, steps=float(visits.weight.sum()))
 
 
 def _novel_distance(log: Log, rows: np.ndarray, states: torch.Tensor) -> float:
