@@ -7,18 +7,20 @@ from functools import partial
 import numpy as np
 
 from ivope.errors import InputError
+from ivope.io.logs.jumps import WINDOW, Ruler, numeric_action, restarts, signs
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
 from ivope.io.tables.names import spelled
 from ivope.ope.data import fields
-from ivope.ope.data.observations import Layout, Observations, row_hashes, same, take
+from ivope.ope.data.observations import row_hashes, same, take
 from ivope.ope.data.resets import are_jumps
 from ivope.ope.data.runs import chained
 
 _FLAGS = ("terminated", "truncated", "done")
 _LEAST_ENDS = 5
-_MOST_NUMBERS = 2 * 10**6  # that one comparison looks at
-_WINDOW = 100_000  # rows that show what an ordinary step is
+_CHANCE = 1e-6
+_LONG_RECORD = 300  # rows, beyond which a record is looked at closely for resets
+_CLOSE_LOOK = 6000  # rows
 _BELIEVE = "as_flagged=True (--as-flagged)"
 
 
@@ -66,56 +68,36 @@ def cut_where_rows_break(steps: Steps, options: Options) -> None:
         )
 
 
-class _Ruler:
-    """Distances between a log's observations, in standard deviations. Two categories are 0 or 1 apart."""
-
-    def __init__(self, steps: Steps) -> None:
-        self.obs, self.layout = steps.obs, replace(Layout.of(steps.obs), schema=steps.schema)
-        self.most = max(100, _MOST_NUMBERS // self.layout.size)
-        values = self.flat(self.obs, self.sample(np.arange(0, len(steps.reward), len(steps.reward) // _WINDOW + 1)))
-        self.unit = np.where(np.ptp(values, axis=0) > 0, values.std(0), 1)
-
-    def sample(self, rows: np.ndarray) -> np.ndarray:
-        most = min(self.most, 2000)
-        return rows if len(rows) <= most else rows[np.random.default_rng(0).integers(len(rows), size=most)]
-
-    def flat(self, obs: Observations, rows: np.ndarray) -> np.ndarray:
-        return self.layout.flatten(take(obs, rows)).astype(float)
-
-    def between(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        gaps = np.where(self.layout.levels > 0, left != right, (left - right) / self.unit)
-        return np.linalg.norm(gaps, axis=1)
-
-    def moves(self, rows: np.ndarray) -> np.ndarray:
-        """From each of `rows` to the row after it."""
-        return self.between(self.flat(self.obs, rows), self.flat(self.obs, rows + 1))
-
-    def jump(self, ordinary: np.ndarray) -> float:
-        """A distance that the steps from these rows do not cover."""
-        return 2 * float(np.quantile(self.moves(self.sample(ordinary)), 0.95)) + 1e-9
-
-
 def _realign_flags(steps: Steps) -> None:
-    """Moves flags that sit one row from where the observations jump back to the start."""
+    """Moves flags that sit one row from where the observations go back to the start."""
     last, rows = steps.last_rows(), len(steps.reward)
-    ordinary = np.flatnonzero(~(last | np.roll(last, 1) | np.roll(last, -1))[:_WINDOW])
+    ordinary = np.flatnonzero(~(last | np.roll(last, 1) | np.roll(last, -1))[:WINDOW])
     if len(ordinary) < 20 or last.sum() <= _LEAST_ENDS:
         return
-    ruler, present = _Ruler(steps), [name for name in _FLAGS if steps.any_of(name).any()]
-    jump = ruler.jump(ordinary)
-
-    def jumps(at: np.ndarray) -> float:
-        broken = False if steps.next_obs is None else ~same(take(steps.next_obs, at), take(steps.obs, at + 1))
-        return float(np.mean((ruler.moves(at) > jump) | broken))
-
+    ruler, present = Ruler(steps), [name for name in _FLAGS if steps.any_of(name).any()]
     for names in [present, *([name] for name in present if len(present) > 1)]:
-        ends = np.flatnonzero((steps.any_of(*names) & ~steps.any_of("cut"))[2 : rows - 3]) + 2
-        if len(ends := ruler.sample(ends)) < _LEAST_ENDS or jumps(ends) > 0.1:
-            continue
-        shares = {offset: jumps(ends + offset) for offset in (-2, -1, 1, 2)}
-        offset, *others = sorted(shares, key=lambda each: -shares[each])
-        if abs(offset) == 1 and shares[offset] > 0.6 and shares[others[0]] < 0.3:
+        ends = ruler.sample(np.flatnonzero((steps.any_of(*names) & ~steps.any_of("cut"))[2 : rows - 3]) + 2)
+        if len(ends) >= _LEAST_ENDS and (offset := _offset_of_resets(steps, ruler, ends, ordinary)):
             return _shift(steps, names, ends, offset, ordinary)
+
+
+def _offset_of_resets(steps: Steps, ruler: Ruler, ends: np.ndarray, ordinary: np.ndarray) -> int:
+    """-1 or 1 if the resets follow the rows before or after `ends`; else 0."""
+    offsets = np.array([0, -1, 1, -2, 2])
+    rows = (offsets[:, None] + ends).ravel()
+    always = restarts(ruler, rows).reshape(len(offsets), -1).all(1)
+    if always[0]:
+        return 0
+    for sign in signs(steps, ruler, ordinary):
+        shares = sign(rows).reshape(len(offsets), -1).mean(1)
+        best = int(shares.argmax())
+        if shares[0] > 0.3:
+            return 0
+        # A reset from near a fixed start looks like a step, so fewer need to show.
+        clear = shares[best] > (0.3 if always[best] else 0.6) and np.sort(shares)[-2] < shares[best] / 3
+        if clear and abs(offsets[best]) == 1 and shares[0] <= 0.15:
+            return int(offsets[best])
+    return 0
 
 
 def _shift(steps: Steps, names: list[str], ends: np.ndarray, offset: int, ordinary: np.ndarray) -> None:
@@ -148,7 +130,7 @@ def _reset_steps(steps: Steps) -> np.ndarray:
     """bool [n]: the false row that a vector environment yields after each end, from the final state to the reset."""
     ended, false = steps.any_of(*_FLAGS), np.zeros(len(steps.reward), bool)
     firsts = np.flatnonzero(steps.last_rows()[:-1] & ~ended[1:]) + 1
-    enough = max(3, ended[:-1].sum() / 2)
+    enough = max(3, ended[:-1].sum() * (0.98 if steps.episode is None else 0.8))
     if steps.next_obs is None or (steps.reward[firsts] == 0).sum() < enough:
         return false
     if steps.episode is None:
@@ -160,11 +142,11 @@ def _reset_steps(steps: Steps) -> np.ndarray:
         return false
     false[suspects] = True
     # A log cut into pieces, or one that stores the reset as next_obs, also chains across its ends.
-    if not (steps.reward[0] and np.mean(steps.reward[~false] == 0) ** len(suspects) < 1e-6):
-        ruler = _Ruler(steps)
+    if not (steps.reward[0] and np.mean(steps.reward[~false] == 0) ** len(suspects) < _CHANCE):
+        ruler = Ruler(steps)
         start, sample = ruler.flat(steps.obs, np.zeros(1, int)), ruler.sample(suspects)
         before, after = (ruler.between(start, ruler.flat(obs, sample)).mean() for obs in (steps.obs, steps.next_obs))
-        action = np.zeros(len(false), int) if steps.action.dtype == object else steps.action
+        action = numeric_action(steps)
         ordinary = np.flatnonzero(~(ended | false))
         if before < 0.8 * after or not are_jumps(steps.obs, steps.next_obs, action, ordinary, suspects):
             return np.zeros_like(false)
@@ -187,7 +169,7 @@ def _rows_past_the_end(steps: Steps, limit: int) -> np.ndarray:
     if sure.sum() == 1 and limit:
         sure[limit - 1 :: limit] = True
         fell = np.flatnonzero(flag & ~sure)
-    starts, ruler = np.flatnonzero(np.roll(sure, 1)), _Ruler(steps)
+    starts, ruler = np.flatnonzero(np.roll(sure, 1)), Ruler(steps)
     sample = ruler.sample(fell)
     to_start = ruler.between(ruler.flat(steps.obs, sample), ruler.flat(steps.obs, np.resize(starts, len(sample))))
     if flag[starts].mean() > again / 3 or ruler.moves(sample).mean() >= to_start.mean() / 2:
@@ -221,9 +203,9 @@ def _cut_at_limit(steps: Steps, limit: int) -> None:
     if not unflagged.any():
         return
     if steps.episode is not None or steps.any_of("truncated", "done").any():  # these should have marked them
-        ruler, ordinary = _Ruler(steps), np.flatnonzero(~(last | unflagged))
-        shown = len(ordinary) and (ruler.moves(ruler.sample(np.flatnonzero(unflagged))) > ruler.jump(ordinary)).mean()
-        if shown < 0.3:
+        ruler, ordinary = Ruler(steps), np.flatnonzero(~(last | unflagged)[:WINDOW])
+        rows = ruler.sample(np.flatnonzero(unflagged))
+        if len(ordinary) < 20 or not any(sign(rows).mean() > 0.3 for sign in signs(steps, ruler, ordinary)):
             raise InputError(f"{spelled('time_limit')} is {limit}, but an episode has {counts.max():,} steps")
     steps.cut = steps.any_of("cut") | unflagged
     steps.notes.append(f"Episodes that reach {limit:,} steps with no flag: {unflagged.sum():,}. They were cut there.")
@@ -233,29 +215,50 @@ def _refuse_unflagged_resets(steps: Steps) -> None:
     """Refuses a log with no time-outs whose observations jump after a fixed number of steps."""
     if steps.any_of("truncated", "cut")[:-1].any() or steps.any_of(*_FLAGS).mean() > 0.2 or len(steps.reward) < 30:
         return
-    ruler = _Ruler(steps)
-    last = steps.last_rows()[: min(ruler.most, _WINDOW)]
-    counts = _steps_in_record(last)
-    rows = np.flatnonzero(~last[:-1])
+    ruler = Ruler(steps)
+    last = steps.last_rows()[: ruler.most]
+    counts, rows = _steps_in_record(last), np.flatnonzero(~last[:-1])
     if len(rows) < 20:
         return
-    before, after = ruler.flat(steps.obs, rows), ruler.flat(steps.obs, rows + 1)
-
-    def jumps() -> np.ndarray:
-        moves = ruler.between(before, after)
-        return moves > 2 * np.quantile(moves, 0.85) + 1e-9
-
-    if len(at := rows[jumps()]) < _LEAST_ENDS:
-        return
-    period = int(np.bincount(np.minimum(np.diff(at, prepend=-1), counts[at])).argmax())
-    phase = counts[rows] % period
-    # A column that only counts, as the hour of the day does, wraps round with no reset.
-    _, first, kind = np.unique(phase, return_index=True, return_inverse=True)
-    counting = (before == before[first][kind]).all(0)
-    after[:, counting] = before[:, counting]
-    jumped, due = jumps(), phase == 0
-    if period > 2 and due.sum() >= _LEAST_ENDS and jumped[due].mean() > 0.6 and jumped[~due].mean() < 0.05:
+    period = _period_of_restarts(counts[rows], restarts(ruler, rows))
+    for sign, most in zip(signs(steps, ruler, rows, 0.85), (len(rows), _CLOSE_LOOK), strict=True):
+        if not period and (most == len(rows) or counts.max() >= _LONG_RECORD):
+            period = _period_of_jumps(rows[:most], counts, sign(rows[:most]))
+    if period and not _only_wraps(ruler, rows, counts[rows] % period):
         raise InputError(
             f"the observations jump every {period:,} steps, as at a reset, but no flag says so; pass "
             f"time_limit={period} (--time-limit {period}) if episodes timed out there, or {_BELIEVE} if not"
         )
+
+
+def _period_of_jumps(rows: np.ndarray, counts: np.ndarray, jumped: np.ndarray) -> int:
+    """The number of steps after which most records jump, as they rarely do otherwise; or 0."""
+    at = rows[jumped]
+    gaps = np.bincount(np.minimum(np.diff(at, prepend=-1), counts[at]), minlength=1)
+    since_start = np.bincount(np.gcd(counts[at][:-1], counts[at][1:]), minlength=1)
+    for period in sorted({*np.argsort(-gaps)[:3].tolist(), *np.flatnonzero(since_start)[-10:].tolist()}):
+        due = counts[rows] % max(period, 1) == 0
+        if period > 2 and due.sum() >= _LEAST_ENDS and jumped[due].mean() > 0.6 and jumped[~due].mean() < 0.05:
+            return int(period)
+    return 0
+
+
+def _period_of_restarts(counts: np.ndarray, restarted: np.ndarray) -> int:
+    """The number of steps after which every record is back in its first state, more often than by chance; or 0."""
+    missed = np.bincount(counts[~restarted], minlength=counts.max() + 1) > 0
+    for period in np.unique(counts[restarted & ~missed[counts]])[:1000].tolist():
+        if period > 2 and not missed[::period].any() and (due := np.flatnonzero(counts % period == 0)).size:
+            # The chance of being there anyway is judged two steps before, as a walk on a grid alternates.
+            chance = max(restarted.mean(), restarted[due - 2].mean(), restarted[due - 1].mean())
+            if len(due) >= _LEAST_ENDS and chance ** len(due) < _CHANCE / counts.max():
+                return int(period)
+    return 0
+
+
+def _only_wraps(ruler: Ruler, rows: np.ndarray, phase: np.ndarray) -> bool:
+    """Whether the jumps at phase 0 are only those of columns that count, as the hour of the day does."""
+    before, after = ruler.flat(ruler.obs, rows), ruler.flat(ruler.obs, rows + 1)
+    _, first, kind = np.unique(phase, return_index=True, return_inverse=True)
+    counting = (before == before[first][kind]).all(0) & (np.ptp(before, axis=0) > 0)
+    moves = ruler.between(before, np.where(counting, before, after))
+    return bool(counting.any() and np.mean(moves[phase == 0] > 2 * np.quantile(moves, 0.85) + 1e-9) <= 0.6)

@@ -1,5 +1,7 @@
 """A table's observations and actions, which may hold text, dates and gaps."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -48,14 +50,18 @@ def _actions(name: str, column: Any, categorical: bool) -> dict[str, Any]:
     if not (categorical or action.dtype == object):
         return {"action": action}
     labels, _ = actions.distinct(action)
-    folded = [label.casefold() for label in labels if isinstance(label, str)]
-    if not categorical and len(set(folded)) < len(folded):
-        twins = [label for label in labels if folded.count(label.casefold()) > 1]
+    folded = Counter(_folded(label) for label in labels if isinstance(label, str))
+    if not categorical and max(folded.values(), default=0) > 1:
+        twins = [label for label in labels if folded[_folded(label)] > 1]
         raise InputError(
-            f"{name!r} holds {listed(twins)}, which differ only in letter case; use one spelling, or name the column "
+            f"{name!r} holds {listed(twins)}, which differ only in letter case or spacing; use one spelling, or name the column "
             f"in {spelled('categorical')} if they are different actions"
         )
     return {"action": action, "action_labels": labels, "more_actions": True}
+
+
+def _folded(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
 
 
 def _observations(obs: Choice, next_obs: Choice | None, cells: Cells, declared: set[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Tells what a column of text holds, and gives it that type. A column that could be misread is refused."""
 
+import itertools
 from contextlib import suppress
 from typing import Any
 
@@ -23,10 +24,12 @@ _PATTERNS = {
     "flag": r"^(?i:true|false)$",
     "amount with a unit": rf"^[-+(]?\D{{0,4}}? ?{_DIGITS}(%|\)| [A-Za-z]{{1,4}})$",
 }
+_DATES = ("%d %m %Y", "%m %d %Y", "%Y %m %d", "%d %b %Y", "%d %B %Y")
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 # Among labels, "NA", "None" and "-" may well be labels.
 _GAPS = ["", "#N/A", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N"]
 _REMEDIES = {
-    "other date": "write dates as 2024-12-31",
+    "other date": "the cells do not settle which date that is, so write dates as 2024-12-31",
     "amount with a unit": "write plain numbers",
     "time": "write every date as 2024-12-31 or 2024-12-31 23:59, all with a time zone or none",
 }
@@ -72,6 +75,8 @@ def typed(column: Any, name: str, kind: str, decimal: str, has_types: bool, as_a
         except InputError as error:
             raise InputError(f"{error}; or name a column of labels in {spelled('categorical')}") from None
     text = pc.if_else(cells.blank(text), None, text)
+    if kind == "other date" and (times := _local_dates(text)) is not None:
+        return times
     casts = {"flag": [pa.bool_()], "time": [pa.timestamp("ns"), pa.timestamp("ns", "UTC")]}
     for target in casts.get(kind, []):
         with suppress(pa.ArrowInvalid):
@@ -82,6 +87,20 @@ def typed(column: Any, name: str, kind: str, decimal: str, has_types: bool, as_a
         f"{name!r} holds {text[row].as_py()!r:.60} at row {row} (counting from 0); "
         f"{_REMEDIES.get(kind, 'write true or false')}, or name a column of labels in {spelled('categorical')}"
     )
+
+
+def _local_dates(text: Any) -> Any:
+    """Dates as a spreadsheet writes them, if only one order of day and month fits every cell."""
+    import pandas as pd
+
+    encoded = pc.replace_substring_regex(text, r"[/.-]", " ").dictionary_encode()
+    written, readings = encoded.dictionary.to_pandas(), []
+    for date, time in itertools.product(_DATES, _TIMES):
+        with suppress(ValueError):
+            readings.append(pd.to_datetime(written, format=date + time))
+    if not readings or not all(reading.equals(readings[0]) for reading in readings):
+        return None
+    return pa.chunked_array([pa.array(readings[0]).take(encoded.indices)])
 
 
 def _share(text: Any, pattern: str) -> float:

@@ -50,29 +50,36 @@ def are_jumps(
     obs: Observations, next_obs: Observations, action: np.ndarray, ordinary: np.ndarray, suspects: np.ndarray
 ) -> bool:
     """Whether the suspect rows move, as a group, unlike ordinary rows with a similar state and action."""
-    from scipy.spatial import KDTree
     from scipy.special import bdtrc
 
-    rng = np.random.default_rng(0)
     if len(ordinary) < 3:
         return False
-    ordinary, suspects = (
-        rng.choice(rows, min(most, len(rows)), replace=False)
-        for rows, most in ((ordinary, _REFERENCE_ROWS), (suspects, _TESTED_ROWS))
-    )
-    place, move = _places_and_moves(obs, next_obs, action, np.r_[ordinary, suspects], rng)
-    tree = KDTree(place[: len(ordinary)])
-
-    def oddness(tested: np.ndarray) -> np.ndarray:
-        """The distance from each row's move to the most similar move among its neighbours."""
-        _, near = tree.query(place[tested], k=min(_NEIGHBOURS, len(ordinary)))
-        gaps = np.linalg.norm(move[near] - move[tested, None], axis=2)
-        return np.where(near == tested[:, None], np.inf, gaps).min(axis=1)
-
-    usual = oddness(np.arange(min(_TESTED_ROWS, len(ordinary))))
-    odd = oddness(len(ordinary) + np.arange(len(suspects))) > 2 * np.quantile(usual, 0.95) + 1e-4
+    suspects = np.random.default_rng(0).permutation(suspects)[:_TESTED_ROWS]
+    odd = odd_moves(obs, next_obs, action, ordinary, suspects)
     # A reset from near the start looks ordinary, so a minority counts too if chance cannot explain it.
     return bool(odd.mean() >= 0.5 or (odd.mean() >= 0.2 and bdtrc(odd.sum() - 1, len(odd), 0.05) < 1e-4))
+
+
+def odd_moves(
+    obs: Observations, next_obs: Observations, action: np.ndarray, ordinary: np.ndarray, tested: np.ndarray
+) -> np.ndarray:
+    """Whether each tested row moves unlike any other of the ordinary rows that have a similar state and action."""
+    from scipy.spatial import KDTree
+
+    rng = np.random.default_rng(0)
+    ordinary = rng.choice(ordinary, min(_REFERENCE_ROWS, len(ordinary)), replace=False)
+    rows = np.r_[ordinary, tested]
+    place, move = _places_and_moves(obs, next_obs, action, rows, rng)
+    tree = KDTree(place[: len(ordinary)])
+
+    def oddness(at: np.ndarray) -> np.ndarray:
+        """The distance from each row's move to the most similar move among its neighbours."""
+        _, near = tree.query(place[at], k=min(_NEIGHBOURS, len(ordinary)))
+        gaps = np.linalg.norm(move[near] - move[at, None], axis=2)
+        return np.where(rows[near] == rows[at, None], np.inf, gaps).min(axis=1)
+
+    usual = oddness(np.arange(min(_TESTED_ROWS, len(ordinary))))
+    return oddness(len(ordinary) + np.arange(len(tested))) > 2 * np.quantile(usual, 0.95) + 1e-4
 
 
 def _places_and_moves(

@@ -91,6 +91,24 @@ def test_the_reset_step_with_no_next_observations():
     assert load(log).reward.tolist() == [1] * int(log["reward"].sum())
 
 
+@pytest.mark.parametrize(("name", "limit"), [("Acrobot-v1", 60), ("FrozenLake-v1", 6), ("Taxi-v4", 50)])
+def test_resets_that_move_no_further_than_a_step(name, limit):
+    log = recorded(name, "SameStep", 3000, max_episode_steps=limit)
+    del log["next_obs"]
+    flags = {flag: np.r_[log.pop(flag)[:-1], False] for flag in ("terminated", "truncated")}
+    assert_same(load(log | {flag: np.roll(ends, 1) for flag, ends in flags.items()}), load(log | flags))
+    if name != "FrozenLake-v1":
+        with pytest.raises(InputError, match=f"--time-limit {limit}"):
+            load(log | {"terminated": flags["terminated"]})
+
+
+def test_ends_that_always_come_from_the_first_rows_state_stay():
+    rng = np.random.default_rng(0)
+    obs = np.r_[1, rng.integers(2, size=999)]
+    log = {"obs": obs, "action": obs * 0, "reward": obs * 0, "terminated": (obs == 1) & (rng.random(1000) < 0.3)}
+    np.testing.assert_array_equal(load(log).terminated, log["terminated"])
+
+
 def test_pieces_with_no_reward_keep_their_rows():
     log, after, _ = walks(1, 600, goal=1000)
     assert len(load(log | {"next_obs": after, "reward": after * 0, "timeouts": np.arange(600) % 20 == 19})) == 600

@@ -75,7 +75,10 @@ SOURCES = {
     "parquet": saved("parquet", lambda frame, path: frame.to_parquet(path, row_group_size=100)),
     "csv": saved("csv", lambda frame, path: frame.to_csv(path)),
     "jsonl": saved("jsonl", lambda frame, path: frame.to_json(path, orient="records", lines=True, date_format="iso")),
-    "european": saved("csv", lambda frame, path: frame.to_csv(path, sep=";", decimal=",", na_rep="#N/A")),
+    "european": saved(
+        "csv", lambda frame, path: frame.to_csv(path, sep=";", decimal=",", na_rep="#N/A", date_format="%d.%m.%Y")
+    ),
+    "american": saved("csv", lambda frame, path: frame.to_csv(path, date_format="%m/%d/%Y")),
     "currency": saved(
         "csv", lambda frame, path: frame.assign(spend=frame.spend.map("${:,.2f}".format, "ignore")).to_csv(path)
     ),
@@ -199,13 +202,13 @@ def test_bad_cells_are_named(column, cell, message, table, tmp_path):
 
 @pytest.mark.parametrize(
     ("cells", "message"),
-    [(lambda t: t.joined.dt.strftime("%d/%m/%Y"), "write dates as"), (lambda t: t.age.map("{} kg".format), "plain")],
+    [(lambda t: t.joined.dt.strftime("%m/01/%Y"), "write dates as"), (lambda t: t.age.map("{} kg".format), "plain")],
 )
 def test_amounts_in_disguise_never_become_labels(cells, message, table, tmp_path):
     table.assign(spend=cells).to_csv(tmp_path / "log.csv")
     with pytest.raises(InputError, match=message):
         load(tmp_path / "log.csv", **OPTIONS)
-    assert load(tmp_path / "log.csv", **OPTIONS, categorical=["spend"]).layout.levels[2] > 50
+    assert load(tmp_path / "log.csv", **OPTIONS, categorical=["spend"]).layout.levels[2] > 20
 
 
 def test_no_option_is_ignored(table, clean):
