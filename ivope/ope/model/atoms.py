@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivope.ope.model.state_space import StateSpace
+from ivope.ope.model.state_space import ROUNDING, StateSpace
 from ivope.ope.model.variables import Variable
 
 FREE, FLOOR, CEILING, STAYS = range(4)
@@ -30,9 +30,10 @@ class Atoms:
         variables, possible, settled = [], [], np.zeros(len(obs), bool)
         for group in groups:
             allowed = np.array([True, len(group) == 1, len(group) == 1, len(group) > 1 or not space.whole[group[0]]])
-            events = _events(space, group, allowed, obs, next_obs)
-            counts = np.bincount(events[~settled], minlength=4)[1:]
-            allowed[1:] = counts >= np.maximum(LEAST_ROWS, LEAST_SHARES * len(obs))
+            events, nearly = (_events(space, group, allowed, obs, next_obs, slack) for slack in (0, 10 * ROUNDING))
+            counts, near = (np.bincount(own[~settled], minlength=4)[1:] for own in (events, nearly))
+            # A smooth column, such as a cosine near 1, is exact now and then only by rounding.
+            allowed[1:] = counts >= np.maximum(np.maximum(LEAST_ROWS, LEAST_SHARES * len(obs)), 0.9 * near)
             if allowed[1:].any():
                 variables.append(
                     Variable(group, np.arange(4)[:, None], True, np.zeros(0, int), np.flatnonzero(allowed))
@@ -64,8 +65,9 @@ class Atoms:
 
 
 def _events(
-    space: StateSpace, columns: np.ndarray, allowed: np.ndarray, obs: np.ndarray, next_obs: np.ndarray
+    space: StateSpace, columns: np.ndarray, allowed: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, slack: float = 0
 ) -> np.ndarray:
     targets = *(limit[columns] for limit in space.logged), obs[:, columns]
-    reached = [(next_obs[:, columns] == target).all(1) & on for target, on in zip(targets, allowed[1:], strict=True)]
+    after, gap = next_obs[:, columns], slack * np.maximum(-targets[0], targets[1])
+    reached = [(np.abs(after - own) <= gap).all(1) & on for own, on in zip(targets, allowed[1:], strict=True)]
     return np.select(reached, [FLOOR, CEILING, STAYS], FREE)

@@ -15,7 +15,7 @@ from ivope.ope.model.variables import Variable
 MOST_STAGES = 4
 MOST_NUMBERS = 2**25
 WIDTH = 64
-LOGIT_SCALE = 2.0
+LOGIT_SCALE = 3.0
 IMPOSSIBLE = -1e4
 
 
@@ -73,7 +73,10 @@ class Choices:
         inputs = torch.cat([self._inputs(rows.inputs[some], before, after, index) for index in range(stages)])
         targets = torch.cat([torch.stack([before, after, (stage == k).expand_as(after)], 1) for k in range(stages)])
         weight, fold, few = rows.weight[some].repeat(stages), rows.fold[some].repeat(stages), rows.few
-        rows = replace(rows, inputs=inputs, targets=targets, weight=weight, fold=fold)
+        # Rare outcomes, such as a bump into a wall, are drawn more often.
+        rarity = 1 / (self.prior.exp() * (self._outcomes(before) == after[..., None])).sum(2).clamp(min=1e-3)
+        boost = torch.cat([1 + (rarity / rarity.mean(0) * (stage == k)).amax(1) for k in range(stages)])
+        rows = replace(rows, inputs=inputs, targets=targets, weight=weight, fold=fold, boost=boost)
         networks = Networks.new(rows.members, (inputs.shape[1], WIDTH, WIDTH, count * options), generator)
         networks = train(networks, self._loss, rows, "learning the counts", steps, generator, in_rounds=few)
         return replace(self, networks=networks)
