@@ -26,13 +26,14 @@ ROBOTS = ("Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
 ROWS = 300_000
 LOGGING_NOISES = (0.15, 0.5)
 CANDIDATE_NOISES = (0.0, 0.3)
+TRUTH_SHARE = 0.03  # of the spread: a true value whose standard error is larger gets more episodes
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 Agent = Callable[[np.ndarray], np.ndarray]
 
 
 class Robot(GymnasiumTask):
-    """A true value is the mean of 48 episodes, each followed until the discount is a thousandth."""
+    """True values come from batches of 48 episodes, each followed until the discount is a thousandth."""
 
     batch, negligible = 48, 1e-3
 
@@ -87,8 +88,8 @@ def robot_case(name: str, agents: Mapping[str, Agent], key: str, rows: int, seed
 
     def find() -> Any:
         named, rng = [Policy(*each) for each in policies.items()], np.random.default_rng([0, 1])
-        return true_values(Robot(name), named, returns, rng, batches=(1, 1))
+        return true_values(Robot(name), named, returns, rng, share=TRUTH_SHARE, batches=(1, 6))
 
     with np.load(cached(f"robots/{fingerprint(name, key, rows, seed, LOGGING_NOISES)}.npz", make_log)) as columns:
         data = Transitions(**columns, discrete=False)
-    return Case.of(name, data, policies, cached_values(name, (key, returns, CANDIDATE_NOISES), find), returns)
+    return Case.of(name, data, policies, cached_values(name, (key, returns, CANDIDATE_NOISES, TRUTH_SHARE), find), returns)
