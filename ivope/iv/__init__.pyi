@@ -32,7 +32,7 @@ from .setups.held_out import MARGIN as MARGIN
 from .setups.held_out import MOST_HELD_OUT as MOST_HELD_OUT
 from .setups.held_out import HeldOut as HeldOut
 from .setups.setup import Setup as Setup
-from .solvers.counts import Table as Table
+from .solvers.counts import States as States
 from .sparse.csr import DeviceSparse as DeviceSparse
 from .sparse.csr import Sparse as Sparse
 from .sparse.csr import csr_tensor as csr_tensor

@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from ivope.iv import Points, Problem, Setup, Term, fixed_point
+from ivope.iv import Points, Problem, Setup, States, Term, fixed_point
+from ivope.numerics.hashing import fingerprints
 from ivope.ope.data.log import Log
 from ivope.ope.model_free.columns import Columns
 from ivope.ope.shared import Shared
@@ -18,6 +19,7 @@ from ivope.ope.study import Study
 
 MAX_CONTINUOUS_TERMS = 3
 TIMED_ROWS = 200_000  # under a horizon, rows are repeated up to this many
+MERGED_NUMBERS = 5 * 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,29 +62,58 @@ class Arguments:
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """The side of the equation that no policy changes: `rows` of the log, each with so many steps `left`."""
+    """The side of the equation that no policy changes: `rows` of the log, each with so many steps `left`.
+
+    Under a horizon, a finite log's rows that differ only in reward are merged. `kinds` then numbers each logged row's
+    kind, and one row of each kind stands at every step.
+    """
 
     arguments: Arguments
     rows: np.ndarray | slice
     left: np.ndarray
     logged: Term
     next_points: Points
+    kinds: np.ndarray | None = None
 
     @classmethod
     def of(cls, shared: Shared) -> "Steps":
         def make() -> Steps:
-            log, arguments = shared.log, Arguments.of(shared.log)
+            log, arguments, kinds = shared.log, Arguments.of(shared.log), None
             rows: np.ndarray | slice = slice(None)
             left = np.full(len(log), 2, np.int32)
             if horizon := log.returns.horizon:
-                copies = int(np.clip(TIMED_ROWS // len(log), 1, horizon))
-                rows = np.repeat(np.arange(len(log)), copies)
-                places = np.random.default_rng(shared.seed).random((len(log), 1)) + np.arange(copies)
-                left = 1 + (places.ravel() * horizon / copies).astype(np.int32)
+                if merged := _merged(log, arguments, horizon):
+                    rows, kinds = np.repeat(merged[0], horizon), merged[1]
+                    left = np.tile(np.arange(1, horizon + 1, dtype=np.int32), len(merged[0]))
+                else:
+                    copies = int(np.clip(TIMED_ROWS // len(log), 1, horizon))
+                    rows = np.repeat(np.arange(len(log)), copies)
+                    places = np.random.default_rng(shared.seed).random((len(log), 1)) + np.arange(copies)
+                    left = 1 + (places.ravel() * horizon / copies).astype(np.int32)
             logged = arguments.taken(log.obs[rows], left, log.action[rows])
-            return cls(arguments, rows, left, logged, arguments.points(log.next_obs[rows], np.maximum(left - 1, 1)))
+            following = arguments.points(log.next_obs[rows], np.maximum(left - 1, 1))
+            return cls(arguments, rows, left, logged, following, kinds)
 
         return shared.once(cls, make)
+
+    def rewards(self, log: Log) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's reward and weight."""
+        if self.kinds is None:
+            return log.reward[self.rows], log.weight[self.rows]
+        own = self.kinds[self.rows]
+        total, weight = (np.bincount(self.kinds, values)[own] for values in (log.weight * log.reward, log.weight))
+        return total / weight, weight / weight.mean()
+
+
+def _merged(log: Log, arguments: Arguments, horizon: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """A row of each kind and each row's kind, if the log is finite and they are few enough."""
+    before, after = arguments.points(log.obs, 0), arguments.points(log.next_obs, 0)
+    if not log.n_actions or not States.of(before):
+        return None
+    keys = fingerprints(np.column_stack([before.values, after.values, log.action, log.terminated]))
+    first, kinds = np.unique(keys, return_index=True, return_inverse=True)[1:]
+    numbers = len(first) * horizon * (before.values.shape[1] + log.n_actions)
+    return (first, kinds) if numbers <= MERGED_NUMBERS else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,19 +134,21 @@ class BellmanProblem(Problem):
 
     def setup(self, seed: int, device: torch.device) -> Setup:
         """What an estimator is told besides the moment condition."""
-        study, log, preference = self.study, self.study.log, None
+        study, log, steps, preference = self.study, self.study.log, Steps.of(self.study.whole), None
         if log.n_actions:
             choice = log.ask(study.policy, log.obs, np.random.default_rng(seed))
-            preference = _preference(log, choice)[Steps.of(study.whole).rows]
+            preference = _preference(log, choice)[steps.rows]
         redraw = partial(_redrawn, study, self.target)
-        return fixed_point(self, device, bounds=log.bounds, preference=preference, redraw=redraw)
+        return fixed_point(
+            self, device, steps.kinds is not None, bounds=log.bounds, preference=preference, redraw=redraw
+        )
 
 
 def bellman_problem(study: Study) -> BellmanProblem:
     log, steps, rng = study.log, Steps.of(study.whole), np.random.default_rng(study.seed)
     rows = steps.rows
     following = _next_terms(study, log.next_obs[rows], steps.left, ~log.terminated[rows], rng, steps.next_points)
-    stencil, y, weight = (steps.logged, *following), log.reward[rows], log.weight[rows]
+    stencil, (y, weight) = (steps.logged, *following), steps.rewards(log)
     # The study may keep this problem, so the problem keeps a copy that does not lead back to it.
     return BellmanProblem(stencil, steps.logged, y, weight, start_term(study), replace(study, kept={}))
 

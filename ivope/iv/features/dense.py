@@ -42,10 +42,11 @@ def orthonormal(raw: Function, points: Tensor, most: int, floor: float = 1e-7, w
     Unless `whiten`, only the first has that and the rest keep their proportions, so a ridge prefers smooth functions.
     """
     sample = in_chunks(raw, points[spread_rows(len(points), 20_000)])
-    mean = sample.mean(0).double()
+    mean = sample.mean(0, dtype=torch.float64)
     centred = (part - mean for part in sample.split(2048))
     variance, axes = torch.linalg.eigh(sum(part.T @ part for part in centred) / len(sample))
-    keep = (variance > max(floor * float(variance[-1]), 1e-12)).nonzero()[:, 0].flip(0)[: max(most - 1, 0)]
+    rounding = 1e-11 * float(mean @ mean) + 1e-12  # of float32
+    keep = (variance > max(floor * float(variance[-1]), rounding)).nonzero()[:, 0].flip(0)[: max(most - 1, 0)]
     return Features.centred(raw, mean, axes[:, keep] / variance[keep if whiten else -1].sqrt())
 
 

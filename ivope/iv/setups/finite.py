@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from ivope.numerics.hashing import fingerprints
 
 CODE_COLUMNS = 32
 RIDGE = 1e-9
+SIDES: tuple[Literal["left"], Literal["right"]] = "left", "right"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,16 +89,18 @@ class Finite(FixedPoint):
         return self.table.fit((fit(self._codes) * self._seen).ravel(), fit.losses, fit.converged)
 
     def redrawn(self, rows: Tensor, generator: torch.Generator) -> Scaled:
-        """The density is the counts': each row is replaced by one of its own cell."""
+        """The density is the counts': each row is replaced by one of its own cell. A cell's draws are evenly spaced."""
         scaled, cells = self.scaled, self.table.cells[self._merged[0]]
-        order = np.argsort(cells, kind="stable")
-        total = np.r_[0, np.cumsum(scaled.problem.weight[order])]
-        low, high = (
-            total[np.searchsorted(cells[order], cells[rows.cpu().numpy()], side)] for side in ("left", "right")
-        )
-        shares = torch.rand(len(rows), generator=generator, device=self.device).cpu().numpy()
-        places = np.searchsorted(total, low + shares * (high - low), "right").clip(max=len(order)) - 1
-        drawn = torch.from_numpy(order[places]).to(self.device)
+        order, total = np.argsort(cells), np.zeros(len(cells) + 1)
+        np.cumsum(scaled.problem.weight[order], out=total[1:])
+        luck, jitter = torch.rand(2, len(rows), generator=generator, device=self.device).cpu().numpy()
+        turns = np.lexsort((luck, cells[rows.cpu().numpy()]))
+        wanted = cells[rows.cpu().numpy()][turns]
+        first, last = (np.searchsorted(wanted, wanted, side) for side in SIDES)
+        low, high = (total[np.searchsorted(cells[order], wanted, side)] for side in SIDES)
+        places = low + (high - low) * (np.arange(len(rows)) - first + jitter) / (last - first)
+        picked = order[np.searchsorted(total[:-1], places, "right") - 1]
+        drawn = torch.from_numpy(picked[np.argsort(turns)]).to(self.device)
         stencil = tuple(Part(points[drawn], coefficients[drawn]) for points, coefficients in scaled.stencil)
         y = scaled.y[drawn]
         return replace(scaled, stencil=stencil, instrument=stencil[0], y=y, weight=torch.ones_like(y), importance=1.0)
@@ -109,7 +112,7 @@ class Finite(FixedPoint):
         return 1000 * RIDGE
 
 
-def fixed_point(problem: Problem, device: torch.device, **known: Any) -> FixedPoint:
-    """The setup for a Bellman problem, finite or not. `known` are `FixedPoint`'s attributes."""
-    table = Table.of(problem)
+def fixed_point(problem: Problem, device: torch.device, finite: bool = False, **known: Any) -> FixedPoint:
+    """The setup for a Bellman problem, which is found to be finite if not known to be. `known` are its attributes."""
+    table = Table.of(problem, finite)
     return Finite(problem, device, table=table, **known) if table else FixedPoint(problem, device, **known)

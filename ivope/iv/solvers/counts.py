@@ -57,7 +57,10 @@ class Table:
     states: States
 
     @classmethod
-    def of(cls, problem: Problem) -> "Table | None":
+    def of(cls, problem: Problem, finite: bool = False) -> "Table | None":
+        """None unless the problem is found, or known, to be `finite`."""
+        if finite:
+            return cls(problem, States(np.unique(problem.instrument.points.fingerprints)))
         states = States.of(problem.instrument.points) if problem.exogenous else None
         if states is None:
             return None
