@@ -32,6 +32,10 @@ class Soap:
         ]
         self.bases: list[dict[int, Tensor]] = [{} for _ in layers]
 
+    @property
+    def last_rate(self) -> float:
+        return self.rate * schedule(self.taken - 1, self.steps)
+
     def descend(self, loss: Tensor) -> None:
         self.step(torch.autograd.grad(loss, self.layers))
 

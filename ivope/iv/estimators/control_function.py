@@ -18,7 +18,7 @@ class LeastSquares(NetworkEstimator):
     """Plain regression. It ignores the instruments, and so shows what confounding does."""
 
     name: ClassVar[str] = "least_squares"
-    usual_steps: ClassVar[int] = 1000
+    usual_steps: ClassVar[int] = 750
 
     def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
         setup, networks = _regression(self, setups), self.networks(setups, generator)
@@ -35,7 +35,7 @@ class ControlFunction(NetworkEstimator):
     """
 
     name: ClassVar[str] = "control_function"
-    usual_steps: ClassVar[int] = 1000
+    usual_steps: ClassVar[int] = 750
 
     def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
         setup, networks = _regression(self, setups), self.networks(setups, generator)

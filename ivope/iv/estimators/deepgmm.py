@@ -20,7 +20,7 @@ from ivope.iv.solvers.temporal import loss_curves
 from ivope.nn.optimizers import OptimisticAdam, Soap
 from ivope.numerics.threads import threads_for
 
-RATE = 0.01
+RATE = 0.03
 CRITIC_RIDGE = 1e-4
 
 
@@ -37,7 +37,7 @@ class DeepGMM(ObjectiveEstimator):
     """
 
     name: ClassVar[str] = "deepgmm"
-    usual_steps: ClassVar[int] = 500
+    usual_steps: ClassVar[int] = 400
 
     game_batch: int = 512
     game_rate: float | None = None
@@ -58,7 +58,7 @@ class DeepGMM(ObjectiveEstimator):
             [*h.layers, h.u],
             with_gates(self.networks(setups, generator, of_z=True), generator),
         )
-        minimiser = Soap(layers, self.own_rate(self.game_rate, RATE), steps)
+        minimiser = Soap(layers, self.own_rate(setup, self.game_rate, RATE), steps)
         maximiser = OptimisticAdam(critic.layers, -self.critic_rate, steps)
         stream = batches([own.training for own in setups], self.game_batch, generator)
         with threads_for(self.game_batch * h.psi.size):

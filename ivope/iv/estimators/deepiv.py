@@ -16,13 +16,15 @@ from ivope.iv.fit import Fit
 from ivope.iv.scaled import Scaled, gathered
 from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.temporal import loss_curves
-from ivope.iv.solvers.two_stage import LEVEL_WEIGHT, Solution
+from ivope.iv.solvers.two_stage import Solution
 from ivope.nn.optimizers import Soap
 from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import row_sampler
 from ivope.numerics.threads import threads_for
 
-RATE = 0.01
+RATE = 0.02
+# On the squared mean residual. This loss has no instruments to keep it from trading that for local residuals.
+LEVEL_WEIGHT = 1e5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,7 @@ class DeepIV(ObjectiveEstimator):
     """
 
     name: ClassVar[str] = "deepiv"
-    usual_steps: ClassVar[int] = 1000
+    usual_steps: ClassVar[int] = 500
 
     draws: int = 131_072
     product_batch: int = 1024
@@ -47,13 +49,14 @@ class DeepIV(ObjectiveEstimator):
         sides = list(zip(*(self._drawn(setup, generator) for setup in setups), strict=True))
         (h, steps), losses, size = self.started(setups, generator), [], self.product_batch
         layers = [*h.layers, h.u]
-        optimizer = Soap(layers, self.own_rate(self.product_rate, RATE), steps)
+        optimizer = Soap(layers, self.own_rate(setups[0], self.product_rate, RATE), steps)
         with threads_for(size * h.psi.size):
             for _ in setups[0].steps("steps against draws", steps, h.first, layers):
                 rows = [torch.randint(len(sides[0][0]), (size,), generator=generator, device=generator.device)]
                 one, other = (next(gathered(side, rows * len(side), size)) for side in sides)
                 loss = (one.residual(h) * other.residual(h)).mean(1)
                 optimizer.descend(loss.sum())
+                h.shrink(setups[0].weight_decay * optimizer.last_rate / 2)
                 losses.append(loss.detach())
         fits = []
         for index, (setup, curve) in enumerate(zip(setups, loss_curves(losses, len(setups)), strict=True)):
@@ -71,7 +74,7 @@ class DeepIV(ObjectiveEstimator):
 
     @torch.no_grad()
     def _closing_solve(self, setup: Setup, last: LastLayer, twin: LastLayer, losses: list[float]) -> Fit:
-        """Minimises the same loss exactly over the last layer, with the mean residual weighted as in two stages."""
+        """Minimises the same loss exactly over the last layer, with the mean residual all but held at 0."""
         sides, second = (last, twin), twin.scaled
         sums = mean = second.y.new_zeros((), dtype=torch.float64)
         for part in chunks(len(second), 256):

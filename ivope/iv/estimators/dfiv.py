@@ -47,9 +47,9 @@ class DFIV(ObjectiveEstimator):
     """
 
     name: ClassVar[str] = "dfiv"
-    usual_steps: ClassVar[int] = 400
+    usual_steps: ClassVar[int] = 300
 
-    stage_batch: int = 1024
+    stage_batch: int = 512
     stage_rate: float | None = None
     stage1_updates: int = 2
     ridge1: float | None = None
@@ -74,7 +74,7 @@ class DFIV(ObjectiveEstimator):
         """Returns each step's stage-2 losses."""
         setup, size, losses = setups[0], self.stage_batch, []
         stage1 = Soap(phi.layers, RATE, steps * self.stage1_updates)
-        stage2 = Soap(h.layers, self.own_rate(self.stage_rate, RATE), steps)
+        stage2 = Soap(h.layers, self.own_rate(setup, self.stage_rate, RATE), steps)
         stream, exogenous = batches([own.training for own in setups], size, generator), setup.problem.exogenous
         prior, noise = h.u.detach().flatten(1)[..., None].clone(), None
         with threads_for(size * h.psi.size):
@@ -99,6 +99,7 @@ class DFIV(ObjectiveEstimator):
                 slopes = [slope] * exogenous + [z.detach() @ regress(slope)] * (len(terms) - exogenous)
                 gain = (fitted * error).sum() + sum((own * term).sum() for own, term in zip(slopes, terms, strict=True))
                 stage2.descend(-gain / size)
+                h.shrink(setup.weight_decay * stage2.last_rate)
                 h.u.data.lerp_(u.view_as(h.u), 0.2)
                 losses.append(noise[:, 0])
         return losses

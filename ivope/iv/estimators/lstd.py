@@ -24,7 +24,7 @@ class LSTD(NetworkEstimator):
     """
 
     name: ClassVar[str] = "lstd"
-    usual_steps: ClassVar[int] = 2500
+    usual_steps: ClassVar[int] = 2000
 
     ridge1: float | None = None
     ridge2: float | None = None

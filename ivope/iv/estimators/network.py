@@ -94,9 +94,9 @@ class ObjectiveEstimator(NetworkEstimator):
         u = psi.layers[-1].new_zeros(len(setups), psi.layers[-1].shape[1], xi.layers[-1].shape[1] if xi else 1)
         return Structural(with_gates(psi, generator), xi, covariates, u.requires_grad_()), schedule.steps
 
-    def own_rate(self, given: float | None, usual: float) -> float:
-        """Steps after a warm start only refine it."""
-        return given or usual * (1 - 0.97 * self.warm_share**0.25)
+    def own_rate(self, setup: Setup, given: float | None, usual: float) -> float:
+        """Wider networks take smaller steps, and steps after a warm start only refine it."""
+        return given or usual * min(1.0, 64 / (self.width or setup.width)) * (1 - 0.97 * self.warm_share**0.25)
 
 
 def closing_solve(

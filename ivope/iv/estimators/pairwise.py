@@ -29,7 +29,7 @@ from ivope.iv.sparse.sketch import Sketch, recency
 
 # How far the target may move in the last third of the epochs, in the problem's scale.
 SETTLED = 0.05
-FEATURE_EPOCHS = 20
+FEATURE_EPOCHS = 16
 TABLE_EPOCHS = 300
 
 

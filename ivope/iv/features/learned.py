@@ -48,6 +48,11 @@ class Structural:
         """What the features depend on."""
         return self.psi.layers + (self.xi.layers[:-1] if self.xi else [])
 
+    def shrink(self, share: float) -> None:
+        """Weight decay on psi's hidden layers, which straightens it where no moment holds it. A caller's are spared."""
+        for layer in self.psi.layers[-3:-1] if share else ():
+            layer.data.mul_(1 - min(share, 0.5))
+
     def treatments(self, points: Tensor) -> Tensor:
         return points[..., : points.shape[-1] - self.covariates]
 

@@ -14,13 +14,15 @@ from ivope.iv.problem import Points, Problem, Term
 from ivope.iv.scaled import Part, Scaled
 from ivope.iv.setups.fixed_point import FixedPoint
 from ivope.iv.setups.setup import Ridges
-from ivope.iv.setups.visit_ratio import RATIO_SHARE
 from ivope.iv.solvers.counts import Table
 from ivope.iv.solvers.two_stage import MAX_COLUMNS, Moments
 from ivope.numerics.chunks import Function, floats
 from ivope.numerics.hashing import fingerprints
+from ivope.numerics.whitening import Whitener
 
 CODE_COLUMNS = 32
+CODE_SIZE = 0.3
+EVEN_SHARE = 0.02
 RIDGE = 1e-9
 SIDES: tuple[Literal["left"], Literal["right"]] = "left", "right"
 
@@ -46,7 +48,7 @@ class Finite(FixedPoint):
         scaled = Scaled.of(Problem(stencil, stencil[0], y, weight / weight.mean(), target), self.device, whiten=False)
         cells = table.cells[first]
         ratio = table.visits[cells].clip(min=0) / table.mass[cells]
-        ratio = RATIO_SHARE * ratio / max(np.average(ratio, weights=weight), 1e-300) + 1 - RATIO_SHARE
+        ratio = (1 - EVEN_SHARE) * ratio / max(np.average(ratio, weights=weight), 1e-300) + EVEN_SHARE
         return scaled.reweighted(floats(ratio, self.device))
 
     @cached_property
@@ -59,11 +61,12 @@ class Finite(FixedPoint):
 
     @cached_property
     def _codes(self) -> np.ndarray:
-        """`[states + 1, columns]`: indicators, or a random projection of them where they are many."""
-        count = len(self.table.states.keys) + 1
-        if count <= CODE_COLUMNS:
-            return np.eye(count, dtype=np.float32) * np.float32(count**0.5)
-        return np.random.default_rng(0).standard_normal((count, CODE_COLUMNS), np.float32)
+        """`[states + 1, columns]`: each point whitened, beside a random projection of its indicator."""
+        points, states = self.problem.instrument.points, self.table.states
+        values = points.values[np.unique(points.fingerprints, return_index=True)[1]]
+        whitened = np.pad(Whitener.of(values, points.pixels)(values), ((0, 1), (0, 0)))
+        shape = len(states.keys) + 1, min(CODE_COLUMNS, len(states.keys))
+        return np.hstack([whitened, CODE_SIZE * np.random.default_rng(0).standard_normal(shape, np.float32)])
 
     @property
     def _seen(self) -> np.ndarray:

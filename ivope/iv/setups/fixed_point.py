@@ -58,7 +58,7 @@ class FixedPoint(Setup):
 
     @property
     def effort(self) -> float:
-        return min(1.0, max(len(self.problem.y), 2000) / FULL_ROWS) ** 0.4 * self._growth
+        return min(1.0, max(len(self.problem.y), 2000) / FULL_ROWS) ** 0.4 * self._growth**2
 
     @property
     def width(self) -> int:
@@ -66,7 +66,7 @@ class FixedPoint(Setup):
 
     @property
     def _growth(self) -> float:
-        """From 1 to 4, with the columns, as far as the rows can support it."""
+        """From 1 to 2, with the columns, as far as the rows can support it."""
         columns = self.scaled.instrument.points.shape[1] / NARROW_COLUMNS
         return max(1.0, min(columns, 2.0, len(self.problem.y) / 25_000))
 
@@ -102,7 +102,7 @@ class FixedPoint(Setup):
     ) -> tuple[Features, Features]:
         scaled = self.scaled
         supported = min(MAX_COLUMNS, len(scaled) // ROWS_PER_FEATURE) // self.problem.outputs
-        count = max(1, min(centres or round(240 * self._growth**2), supported))
+        count = max(1, min(centres or round(240 * self._growth), supported))
         features = nystrom(scaled.sample(scaled.instrument, 40 * count, generator), count, bandwidth or 1.0)
         return features, features
 

@@ -74,7 +74,12 @@ class HeldOut(Setup):
 
     @property
     def effort(self) -> float:
-        return 1.5
+        return 2.0
+
+    @property
+    def weight_decay(self) -> float:
+        """More beside covariates, where x may vary little given them."""
+        return (2.0 if self.covariates else 0.3) * min(1.0, 5000 / len(self.scaled))
 
     def input_shapes(self) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
         return self.x_shape, self.z_shape

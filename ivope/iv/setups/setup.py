@@ -74,6 +74,11 @@ class Setup(ABC):
         return 64
 
     @property
+    def weight_decay(self) -> float:
+        """Of the treatment's features, over the learning rate."""
+        return 0.0
+
+    @property
     def most_features(self) -> int:
         """For each output: as many as a dense solve affords, and the rows support."""
         return max(1, min(MAX_COLUMNS // 2, len(self.scaled) // ROWS_PER_FEATURE) // self.problem.outputs)
