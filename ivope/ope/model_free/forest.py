@@ -52,7 +52,7 @@ def grow(
 ) -> tuple[Forest, Projection, np.ndarray]:
     """Up to `count` trees for `targets` `[n, k]`, their projection, and each row's leverage.
 
-    Trees are grown on rows drawn by `focus`, and a leaf's mean weighs its rows by `weight`. Half the trees take the best
+    Rows count by `focus`, and `weight` is the part of that which is due to their action. Half the trees take the best
     split, which finds a wall exactly. The others split at random, which keeps their leaves compact.
     """
     from sklearn.tree import DecisionTreeRegressor
@@ -76,7 +76,7 @@ def grow(
     numbers = np.cumsum(np.concatenate([own.children_left < 0 for own in trees]), dtype=np.int32) - 1
     leaf_of, total = np.split(numbers, np.cumsum([own.node_count for own in trees])[:-1]), int(numbers[-1]) + 1
     leaves = Forest(trees, leaf_of, np.zeros(0)).leaves(x)
-    counted = weight[:, None] * ~grown_on.T
+    counted = focus[:, None] * ~grown_on.T
     mass = np.bincount(leaves.ravel(), counted.ravel(), total)
     forest, shares = Forest(trees, leaf_of, mass > 0), counted / np.maximum(mass, 1e-300)[leaves]
     own, members = forest.averaging(leaves), _rows(shares, leaves, total)

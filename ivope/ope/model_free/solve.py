@@ -5,6 +5,7 @@ time with their effort spent where the first sent the policy.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,7 +18,10 @@ from ivope.ope.study import Study
 
 MOST_ROWS = 200_000
 PILOT_TREES, TREES = 8, 20
-FOCUSED_SHARE = 0.7
+ROUNDS = 2
+KEPT_SHARE = 0.2
+EVEN = 0.02
+LEAST_ROWS = 3000
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,14 +110,12 @@ class ModelFree:
         weight = log.weight[rows] * (ratio[rows] if ratio.any() else 1)
         steps = _Steps(log, view, rows, inputs, following, at_starts, weight, rng)
 
-        focus = weight if log.n_actions else weight * _nearness(inputs.deviation)
-        pilot = steps.solve(focus, None, (PILOT_TREES, PILOT_TREES))
-        visits = pilot.rough.forward(pilot.rough.starting(pilot.at_starts[1].mean(0))).now.sum(1).clip(min=0)
-        focus = (1 - FOCUSED_SHARE) * focus / focus.sum() + FOCUSED_SHARE * visits / max(visits.sum(), 1e-300)
+        pilot, focus = steps.solve(steps.base, None, ROUNDS, (PILOT_TREES, PILOT_TREES))
+        focus = steps.focused(pilot.weights(np.arange(len(starts))), focus)
         carried = pilot.smooth.carried(pilot.value.smooth.after) + pilot.rough.carried(pilot.value.rough.after)
         values = pilot.start_values(np.arange(len(starts)))
         del pilot  # its features are large
-        return cls(steps.solve(focus, carried, (TREES,)), values, ratio, inputs)
+        return cls(steps.solve(focus, carried, 0, (TREES,))[0], values, ratio, inputs)
 
     def starts(self, log: Log, segment: int | None) -> np.ndarray:
         """The rows of `at_starts` in a segment."""
@@ -134,13 +136,34 @@ class _Steps:
     weight: np.ndarray
     rng: np.random.Generator
 
-    def solve(self, focus: np.ndarray, carried: np.ndarray | None, forests: tuple[int, ...]) -> Solve:
-        """`carried` is an earlier guess at gamma V(s'). Each forest is grown on what the one before it showed."""
+    @cached_property
+    def base(self) -> np.ndarray:
+        """Weights that know nothing of where the policy goes. They add up to 1."""
+        base = self.weight if self.log.n_actions else self.weight * _nearness(self.inputs.deviation)
+        return base / base.sum()
+
+    def focused(self, visits: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """Weights near `visits` `[rows, stages]`. Any that depend only on the state and action leave the moments true."""
+        visits = visits.sum(1).clip(min=0)
+        focus = (1 - KEPT_SHARE) * visits / max(visits.sum(), 1e-300) + KEPT_SHARE * earlier
+        # Enough rows must still count.
+        even = np.clip(1 - np.sqrt(effective_rows(focus) / min(LEAST_ROWS, effective_rows(self.base) / 2)), EVEN, 1)
+        return (1 - even) * focus / focus.sum() + even * self.base
+
+    def solve(
+        self, focus: np.ndarray, carried: np.ndarray | None, rounds: int, forests: tuple[int, ...]
+    ) -> tuple[Solve, np.ndarray]:
+        """`carried` is an earlier guess at gamma V(s'). The smooth solve is repeated for `rounds`, each with the
+        focus that the last gave, and each forest is grown on what the one before it showed. Returns the focus too."""
         log, view, returns = self.log, self.view, self.log.returns
         carry = discount(returns) * ~log.terminated[self.rows]
         y = np.repeat(log.signals[self.rows, None], len(stage_edges(returns)) - 1, 1)
         basis = Basis.of(self.inputs, focus, log.n_actions is None, self.rng)
         smooth = smooth_projection(basis(self.inputs), basis(self.following), carry, focus, returns)
+        for _ in range(rounds):
+            start = smooth.starting(basis(self.at_starts).mean(0, dtype=np.float64))
+            focus = self.focused(smooth.forward(start).now, focus)
+            smooth = smooth_projection(smooth.own, smooth.following, carry, focus, returns)
         values = smooth.backward(y)
         left, level = smooth.residual(y, values), times(smooth.own, values.now)
         index = values.now[:, :, 0].mean(1) / (np.abs(values.now).max() + 1e-300)
@@ -160,7 +183,7 @@ class _Steps:
         leverage = leverage + len(index) / effective_rows(focus) * (1 - leverage)
         value = Value(view, basis, values, index, forest, change)
         residual = (rough.residual(left, change).T / np.sqrt(1 - leverage.clip(max=0.75))).T
-        return Solve(self.rows, value, smooth, rough, residual, value.features(self.at_starts))
+        return Solve(self.rows, value, smooth, rough, residual, value.features(self.at_starts)), focus
 
 
 def choices(study: Study, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
