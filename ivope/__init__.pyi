@@ -29,6 +29,8 @@ from .ope.evaluators.model import Model as Model
 from .ope.evaluators.tabular import Tabular as Tabular
 from .ope.result import Result as Result
 from .ope.study import Evaluator as Evaluator
+from .regression.linear.inference import JIVE as JIVE
+from .regression.linear.inference import LIML as LIML
 from .regression.nonlinear.deep_pairwise import DeepPairwise as DeepPairwise
 from .regression.regress import RegressionWarning as RegressionWarning
 from .regression.regress import regress as regress

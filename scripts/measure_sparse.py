@@ -55,10 +55,13 @@ def prepared(data):
 
 def our_path(method, data, truth, goal):
     start, points = time.perf_counter(), []
-    for _, linear in iterative.path(method, *prepared(data), 0, torch.device("cpu")):
-        points.append((time.perf_counter() - start, distance(linear.coef, truth)))
-        if points[-1][1] < goal or points[-1][0] > PATIENCE:
-            return points
+
+    def watch(line):
+        points.append((time.perf_counter() - start, distance(line.coef, truth)))
+        return points[-1][1] < goal or points[-1][0] > PATIENCE
+
+    iterative.solve(replace(method, epochs=10**6), *prepared(data), 0, torch.device("cpu"), watch)
+    return points
 
 
 def scipy_path(data, truth, goal):

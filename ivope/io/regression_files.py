@@ -36,32 +36,35 @@ def regress_files(
     covariates: Names = (),
     weight: Names = (),
     cluster: Names = (),
+    absorb: Names = (),
     categorical: Names = (),
     stream: bool = False,
     executor: Executor | None = None,
     intercept: bool = True,
     estimator: Any = "auto",
     bootstrap: int = 0,
+    missing: str = "drop",
+    correction: str = "auto",
     seed: int = 0,
     device: str = "auto",
     decimal: str | None = None,
     encoding: str | None = None,
     max_gb: float | None = None,
 ) -> Regression:
-    """`regress` on Parquet, CSV, TSV or JSON Lines files, or on shards from `save_shard`.
+    """`regress` on Parquet, CSV, TSV, JSON Lines or Stata files, or on shards from `save_shard`.
 
     Args:
         files: one or several, or a folder of Parquet files or of shards.
-        x, z, y, covariates, weight, cluster: a table's columns. `*` in a name matches anything.
+        x, z, y, covariates, weight, cluster, absorb: a table's columns. `*` in a name matches anything.
         categorical: columns of numbers that are labels. Columns of words, and Parquet's lists, are so already.
         stream: hold one piece at a time, and fit a linear model. Shards and large tables are streamed anyway.
         executor: runs each pass over the pieces, which are then streamed.
         decimal, encoding, max_gb: as for `load`.
     """
-    request = Request.of(estimator, intercept, bootstrap, seed, device)
+    request = Request.of(estimator, intercept, bootstrap, seed, device, missing, correction)
     executor = checked_executor(executor)
     options = Options.of({"decimal": decimal, "encoding": encoding, "max_gb": max_gb})
-    named = {"x": x, "z": z, "y": y, "covariates": covariates, "weight": weight, "cluster": cluster}
+    named = {"x": x, "z": z, "y": y, "covariates": covariates, "weight": weight, "cluster": cluster, "absorb": absorb}
     wanted, kinds = {key: _listed(names) for key, names in named.items()}, _kinds(files)
     if b"PK" in {kind[:2] for kind in kinds.values()}:
         if any(wanted.values()) or categorical:
@@ -75,7 +78,9 @@ def regress_files(
     reader = TableReader(wanted, _listed(categorical), options)
     in_pieces = len(kinds) > 1 or next(iter(kinds.values())).startswith(b"PAR1")
     large = in_pieces and sum(path.stat().st_size for path in kinds) > STREAMED_BYTES
-    if stream or executor or (large and request.linear):
+    if wanted["absorb"] and (stream or executor):
+        raise InputError(f"{spelled('absorb')} needs its rows in memory; leave out streaming and executors")
+    if stream or executor or (large and request.linear and not wanted["absorb"]):
         return warned(fit_pieces(request, lambda: map(reader.piece, _tables(reader, kinds, None)), executor))
     tables = list(_tables(reader, kinds, Budget(options)))
     with naming(next(iter(kinds))):
@@ -110,7 +115,7 @@ def _tables(reader: TableReader, kinds: dict[Path, bytes], budget: Budget | None
     rows = 0
     for path, kind in kinds.items():
         with naming(path):
-            for table in reader.tables(path, kind.startswith(b"PAR1"), budget):
+            for table in reader.tables(path, kind, budget):
                 rows += len(table)
                 if len(table):
                     yield table

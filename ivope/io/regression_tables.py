@@ -1,4 +1,4 @@
-"""Tables on disk, as pieces of a regression: Parquet a batch at a time, and text whole."""
+"""Tables on disk, as pieces of a regression: Parquet a batch at a time, and text and Stata files whole."""
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -7,19 +7,23 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import parquet
 
 from ivope.errors import InputError
 from ivope.io.logs.limits import Budget
 from ivope.io.logs.options import Options, spelled
 from ivope.io.tables import cells
-from ivope.io.tables.arrow import is_text, parquet_bytes
+from ivope.io.tables.arrow import is_text, open_parquet, parquet_bytes
 from ivope.io.tables.names import listed, plain
+from ivope.io.tables.stata import read_stata
 from ivope.io.tables.text import read_cells
 from ivope.regression.data.categories import is_list, is_number, mostly_numbers
+from ivope.regression.data.cleaning import LABELS
+from ivope.regression.data.total_rows import FOOTER_ROWS
 
 BATCH_CELLS = 2**23
 FLAGS = ["true", "false", "yes", "no"]
+# How R, Excel, Stata and databases write a missing label.
+MISSING_LABELS = ["", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N", "."]
 
 
 class TableReader:
@@ -31,18 +35,23 @@ class TableReader:
         self.declared: list[str] = []
         self.labels: dict[str, bool] = {}
 
-    def tables(self, path: Path, is_parquet: bool, budget: Budget | None) -> Iterator[pa.Table]:
-        """The wanted columns, as numbers or categories. `budget` counts what the caller will hold."""
-        if not is_parquet:
-            table, separator = read_cells(
-                path, self.options.encoding, Budget(self.options), list(self.wanted["y"]), spelled("y")
-            )
+    def tables(self, path: Path, opening: bytes, budget: Budget | None) -> Iterator[pa.Table]:
+        """The wanted columns, as numbers or categories. `opening` is the file's first bytes.
+
+        `budget` counts what the caller will hold.
+        """
+        if not opening.startswith(b"PAR1"):
+            whole = Budget(self.options)
+            if opening == b"<stata_d" or path.suffix.lower() == ".dta":
+                table, separator = read_stata(path, whole, [*self.wanted["y"], *self.wanted["weight"]]), ","
+            else:
+                table, separator = read_cells(path, self.options.encoding, whole, self.wanted["y"], spelled("y"))
             table = table.select(self._columns(table.column_names))
             if budget:
                 budget.spend(table.nbytes)
             yield self._typed(table, separator)
             return
-        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+        with open_parquet(path) as file:
             names = self._columns(file.schema_arrow.names)
             size = parquet_bytes(file, names)
             if budget:
@@ -52,8 +61,7 @@ class TableReader:
                 yield self._typed(pa.table(batch).select(names), ",")
 
     def piece(self, table: pa.Table) -> dict[str, Any]:
-        piece = {argument: table.select(names) for argument, names in self.plan.items()}
-        return piece | ({"cluster": piece["cluster"][0].to_pandas()} if "cluster" in piece else {})
+        return {argument: table.select(names) for argument, names in self.plan.items()}
 
     def _columns(self, available: list[str]) -> list[str]:
         """This file's names for the planned columns."""
@@ -72,11 +80,11 @@ class TableReader:
         columns = dict(zip(self._used, (column.combine_chunks() for column in table.columns), strict=True))
         text = {name: cells.trimmed(column) for name, column in columns.items() if is_text(column.type)}
         single = {name for key in ("y", "weight") for name in self.plan.get(key, ())}
-        regressors = {name for key, names in self.plan.items() if key != "cluster" for name in names}
+        regressors = {name for key, names in self.plan.items() if key not in LABELS for name in names}
         for name, column in columns.items():
             words = name in text and (pa.types.is_dictionary(column.type) or not _holds_numbers(text[name]))
             self.labels.setdefault(name, name not in single and (words or (name in text and name not in regressors)))
-        numeric = {name: column for name, column in text.items() if not self.labels[name]}
+        numeric = {name: _without_words(column) for name, column in text.items() if not self.labels[name]}
         decimal = self.options.decimal or cells.decimal_mark(numeric, separator)
         for name, column in columns.items():
             if name in numeric:
@@ -89,13 +97,27 @@ class TableReader:
 
 
 def _holds_numbers(text: Any) -> bool:
-    filled = text.filter(pc.invert(cells.blank(text)))
+    filled = text.filter(pc.invert(pc.or_(cells.blank(text), pc.equal(text, "."))))
     return mostly_numbers(filled) or bool(pc.all(pc.is_in(pc.utf8_lower(filled), pa.array(FLAGS, text.type))).as_py())
+
+
+def _without_words(text: Any) -> Any:
+    """Empties the cells that hold Stata's mark for a missing number, and words such as "Total" at a table's foot."""
+    foot = text[max(len(text) - FOOTER_ROWS, 0) :]
+    words = pc.and_not(
+        pc.match_substring_regex(foot, r"^[^\d]{3,}$"), pc.is_in(pc.utf8_lower(foot), pa.array(FLAGS, text.type))
+    )
+    text = pa.concat_arrays([text[: len(text) - len(foot)], pc.if_else(words, "", foot)])
+    return pc.if_else(pc.equal(text, "."), "", text)
 
 
 def _labels(column: Any, name: str, exact: bool) -> pa.Array:
     text = pc.utf8_normalize(cells.trimmed(column), "NFC")
-    labels = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
+    gaps = pc.is_in(text, pa.array(MISSING_LABELS, text.type))
+    codes = pc.all(pc.match_substring_regex(text.filter(pc.invert(gaps)).unique(), "^[A-Z]{2,5}$")).as_py()
+    if codes or (exact and not mostly_numbers(text)):  # among EU and APAC, NA is a place
+        gaps = pc.equal(text, "")
+    labels = pc.if_else(gaps, None, text).dictionary_encode()
     spellings = pc.value_counts(pc.utf8_lower(labels.dictionary))
     if not exact and len(spellings) < len(labels.dictionary):
         label = spellings.filter(pc.greater(spellings.field("counts"), 1))[0]["values"].as_py()
@@ -108,7 +130,7 @@ def _labels(column: Any, name: str, exact: bool) -> pa.Array:
 
 def _numbers(text: Any, name: str, decimal: str) -> pa.Array:
     try:
-        values = cells.numbers(text, name, decimal)
+        values = cells.numbers(text, name, decimal, gaps=True)
     except InputError as error:
         raise InputError(f"{error}; or name a column of labels in {spelled('categorical')}") from None
     if values.ndim > 1:
@@ -140,5 +162,5 @@ def _check_roles(plan: dict[str, list[str]]) -> None:
                 raise InputError(
                     f"{name!r} is in both {roles[name]} and {key}; give it one role. Covariates join x and z anyway"
                 )
-    if len(plan.get("cluster", ())) > 1:
-        raise InputError(f"{spelled('cluster')} names {len(plan['cluster'])} columns; give one")
+    if len(plan.get("cluster", ())) > 2:
+        raise InputError(f"{spelled('cluster')} names {len(plan['cluster'])} columns; give one or two")

@@ -12,7 +12,7 @@ from ivope.files import PathLike, atomic_path
 from ivope.io.logs.limits import Budget
 from ivope.io.logs.npz import array_bytes, read_array
 from ivope.regression.data.encoding import as_csr, numbers
-from ivope.regression.data.inputs import Clusters, Inputs, Layout
+from ivope.regression.data.inputs import Clusters, Inputs, Layout, label_columns
 
 FORMAT = 1
 MATRICES, COLUMNS = ("x", "z", "covariates"), ("y", "weight", "cluster")
@@ -33,7 +33,8 @@ def save_shard(
         if (matrix := getattr(inputs, name)) is not None:
             arrays |= {f"{name}_{part}": getattr(as_csr(matrix), part) for part in PARTS}
     if cluster is not None:
-        labels = np.asarray(cluster).ravel()
+        labels = np.column_stack([np.asarray(column) for column in label_columns("cluster", cluster)])
+        labels = labels[:, 0] if labels.shape[1] == 1 else labels
         arrays["cluster"] = labels.astype(str) if labels.dtype == object else labels
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)

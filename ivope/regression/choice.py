@@ -1,74 +1,121 @@
-"""`auto` on dense input: the simplest model whose moments hold as well as any other's."""
+"""`auto` on dense input: the simplest model that the evidence allows.
+
+In order: a line; a line in the treatment with bends in the covariates; a spline; a network or a kernel.
+"""
 
 from dataclasses import replace
 
 import numpy as np
-import scipy.special
 import torch
-from torch import Tensor
 
-from ivope.iv import (
-    DFIV,
-    HELD_OUT_SHARE,
-    KIV,
-    MARGIN,
-    MOST_HELD_OUT,
-    ControlFunction,
-    Estimator,
-    HeldOut,
-    Scaled,
-    Settings,
-    Shards,
-    TwoSLS,
-    nystrom,
-    violation,
-)
-from ivope.numerics.chunks import floats, in_chunks
-from ivope.regression.answer import Answer
+from ivope.iv import DFIV, HELD_OUT_SHARE, KIV, MARGIN, MOST_HELD_OUT, ControlFunction, Estimator, Settings, violation
+from ivope.numerics.chunks import floats
+from ivope.numerics.sampling import spread_rows
+from ivope.regression.answer import WEAK_F, Answer, weakness
 from ivope.regression.data.inputs import Inputs
-from ivope.regression.linear import solvers as linear
-from ivope.regression.linear.totals import Totals
+from ivope.regression.linear.solvers import Line
+from ivope.regression.nonlinear.bends import Bends
+from ivope.regression.nonlinear.effects import with_effect
+from ivope.regression.nonlinear.partially_linear import MOST_COLUMNS, Controls, PartiallyLinear, narrow, width
 from ivope.regression.nonlinear.points import FEW_COLUMNS
 from ivope.regression.nonlinear.problem import MAX_NUMBERS, Prepared, checked
+from ivope.regression.nonlinear.problem import WEAK_F as CURVE_F
+from ivope.regression.nonlinear.sieve import FirstStage
+from ivope.regression.nonlinear.spline import Spline, two_valued
+from ivope.regression.nonlinear.terms import Expansion, singles
 
-MOST_COLUMNS = 64
 LEAST_ROWS = 200
-TEST_ROWS = 30_000
-# The line is given up if its moments fail a test at this level.
+# The effect is bent, and then a spline is given up, if its moments fail a test at this level.
 LEVEL = 0.002
-# Or at this level, if a regression with control functions, which assumes more and sees more, is sure of a bend.
-DOUBT_LEVEL = 0.1
-SURE_LEVEL = 1e-6
+TEST_ROWS = 100_000
 
 
 def is_open(inputs: Inputs) -> bool:
     """Whether the model need not be linear."""
     layout, rows = inputs.layout, int(np.count_nonzero(inputs.weight))
     encodings = layout.z, *layout.regressors
-    width = sum(encoding.width for encoding in encodings)
-    images = any(len(encoding.shape) > 1 for encoding in encodings)
-    fits = rows >= LEAST_ROWS and rows * width <= MAX_NUMBERS
-    linear_only = any(e.sparse for e in encodings) or layout.x.categorical or inputs.cluster is not None
-    return fits and layout.intercept and not linear_only and (width <= MOST_COLUMNS or images or _is_wide(inputs))
+    if rows < LEAST_ROWS or rows * width(inputs) > MAX_NUMBERS or not layout.intercept:
+        return False
+    wide = _is_wide(inputs) or any(len(encoding.shape) > 1 for encoding in encodings)
+    if width(inputs) > MOST_COLUMNS or _is_wide(inputs):
+        return wide and _may_bend(inputs) and not any(encoding.sparse for encoding in encodings)
+    return not any(encoding.sparse for encoding in encodings)
 
 
 def _is_wide(inputs: Inputs) -> bool:
     return inputs.layout.x.width > max(FEW_COLUMNS, inputs.layout.z.width)
 
 
-def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Answer]:
-    inputs = checked(inputs)
+def _may_bend(inputs: Inputs) -> bool:
+    return inputs.cluster is None and (inputs.layout.x.width == 1 or not inputs.layout.x.categorical)
+
+
+def best(inputs: Inputs, seed: int, device: torch.device, correction: str) -> tuple[Settings, Answer]:
+    given = inputs = checked(inputs).conditioned()
+    if width(inputs) > MOST_COLUMNS or _is_wide(inputs):
+        return _contest(inputs, seed, device, correction)
+    found: tuple[Settings, Answer]
+    method: Settings
+    method, line = Line.of(inputs, correction).solve()
+    if _strength(line) < WEAK_F and inputs.cluster is None:
+        richer = inputs.having(z=FirstStage.of(inputs).instruments)
+        if width(richer) > width(inputs) and _strength((found := Line.of(richer, correction).solve())[1]) >= CURVE_F:
+            inputs, method = richer, found[0]
+            line = _because(found[1], "z is weak as a line, so functions of it were added as instruments.")
+    answer, controls = line, singles([])
+    if inputs.covariates is not None and line.function.errors is not None:
+        fitted = Controls.of(inputs, line, seed)
+        answer, controls = fitted.preferred(line, correction), fitted.selection.terms
+        method = PartiallyLinear() if answer.function.bend else method
+    if not _may_bend(inputs) or line.function.errors is None:
+        return method, answer
+    if _strength(answer) < CURVE_F:
+        return method, _because(answer, "The instruments are too weak to show a curve.")
+    tested = inputs.where(spread_rows(len(inputs.y), TEST_ROWS))
+    bends = Bends.of(tested, tested.y, controls)
+    if bends.p > LEVEL:
+        return method, _because(answer, f"There is no clear evidence that the effect varies (p = {bends.p:.2g}).")
+
+    why, first = f"The effect varies (p = {bends.p:.2g}).", FirstStage.of(given)
+    varying = bends.varying if two_valued(inputs) else []
+    curve = Spline().fit(given, first, varying)
+    residual = tested.y - curve(tested.beside_covariates(tested.x))
+    if two_valued(inputs) and not curve.terms[:, 1, 1].any():
+        return method, _because(answer, f"{why} The instruments cannot show how, so this is its mean where they act.")
+    if two_valued(inputs) or Bends.of(tested, residual, controls).p > LEVEL:
+        found = Spline(), with_effect(given, _curve(curve, answer), correction, first, varying)
+    else:
+        found = _contest(given, seed, device, correction)
+    return found[0], _because(found[1], why)
+
+
+def named(method: PartiallyLinear | Spline, inputs: Inputs, seed: int, correction: str) -> Answer:
+    """One of the two models that have no training loop, whatever the evidence."""
+    inputs = narrow(checked(inputs), method.name).conditioned()
+    if isinstance(method, PartiallyLinear):
+        return method.solve(inputs, seed, correction)
+    first = FirstStage.of(inputs)
+    line = Line.of(inputs.having(z=first.instruments), correction).solve()[1]
+    varying = Bends.of(inputs, inputs.y, singles([])).varying if two_valued(inputs) else []
+    return with_effect(inputs, _curve(method.fit(inputs, first, varying), line), correction, first, varying)
+
+
+def _strength(line: Answer) -> float:
+    return float(min(line.diagnostics["first_stage_f"], line.diagnostics.get("effective_f", np.inf)))
+
+
+def _curve(function: Expansion, line: Answer) -> Answer:
+    """With what a line shows of the first stage. Its other tests assume that the line is right."""
+    flags = [flag for flag in line.flags if flag.startswith(("not identified", "the instruments hold"))]
+    diagnostics = {name: value for name, value in line.diagnostics.items() if name.endswith("_f")}
+    return Answer(function, flags + weakness(_strength(line), CURVE_F), [], diagnostics, identified=line.identified)
+
+
+def _contest(inputs: Inputs, seed: int, device: torch.device, correction: str) -> tuple[Settings, Answer]:
+    """A network, unless a kernel's moments are clearly better on held-out rows."""
     whole = Prepared.of(inputs)
     setup = whole.setup(seed, device)
     scaled, candidates = setup.scaled, list[Estimator]([ControlFunction() if setup.treatments else DFIV(), KIV()])
-    if len(inputs.layout.shift) + inputs.layout.z.width <= MOST_COLUMNS and not _is_wide(inputs):
-        line = _line(inputs, seed)
-        if whole.first_stage.flags:
-            return TwoSLS(), _because(line, "The instruments are too weak to show a curve, so a line was fitted.")
-        # A line that z itself cannot identify may yet be identified by functions of z.
-        if not line.flags and _is_straight(setup, chance := _line_holds(setup)):
-            return TwoSLS(), _because(line, f"The moments do not rule out a line (p = {chance:.2g}).")
-
     order = np.random.default_rng(seed).permutation(len(inputs.y))
     held, rest = np.split(order, [min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(order)))])
     training, test = inputs.where(np.sort(rest)), inputs.where(held)
@@ -82,66 +129,8 @@ def best(inputs: Inputs, seed: int, device: torch.device) -> tuple[Settings, Ans
     least, noise = min(scores.values())
     method = next(own for own in candidates if scores[own][0] <= least + MARGIN * noise)
     shown = ", ".join(f"{m.name} {score / (noise or 1) / (tests.shape[1] + 1):.3g}" for m, (score, _) in scores.items())
-    answer = whole.solve(method, seed, device, setup)
+    answer = with_effect(inputs, whole.solve(method, seed, device, setup), correction)
     return method, _because(answer, f"Moment violations on held-out rows, where noise alone gives 1: {shown}.")
-
-
-def _line(inputs: Inputs, seed: int) -> Answer:
-    shards = Shards([inputs.rows()])
-    return linear.solve(TwoSLS(), Totals.of(inputs.layout, shards), shards, seed, torch.device("cpu"))[1]
-
-
-def _is_straight(setup: HeldOut, chance: float) -> bool:
-    if not (LEVEL < chance < DOUBT_LEVEL and setup.treatments):
-        return chance > LEVEL
-    scaled, first = setup.scaled, setup.first_stage
-    rows = first.order[:TEST_ROWS]
-    points = scaled.stencil[0].points[rows]
-    columns = _centred(scaled, rows, points, first.controls[rows], scaled.y[rows, None])
-    bends = _centred(scaled, rows, in_chunks(nystrom(points, 12), points)[:, 1:])
-
-    def misfit(regressors: Tensor) -> float:
-        fitted = regressors @ (torch.linalg.pinv(regressors, rtol=1e-5) @ columns[:, -1])
-        return float((columns[:, -1] - fitted).square().sum())
-
-    # Against all the noise, and not just what the controls leave, since they carry the first stage's own errors.
-    noise = misfit(columns[:, : points.shape[1]]) / len(rows) + 1e-10
-    gain = misfit(columns[:, :-1]) - misfit(torch.cat([columns[:, :-1], bends], 1))
-    return bool(scipy.special.chdtrc(bends.shape[1], max(gain, 0) / noise) > SURE_LEVEL)
-
-
-def _centred(scaled: Scaled, rows: Tensor, *blocks: Tensor) -> Tensor:
-    """Side by side, and times the root of the weights."""
-    columns, weight = torch.cat(blocks, 1).double(), scaled.weight[rows].double()
-    return weight[:, None].sqrt() * (columns - weight @ columns / weight.sum())
-
-
-def _line_holds(setup: HeldOut) -> float:
-    """The p-value of Hansen's J test of a linear model, with smooth functions of z as its instruments."""
-    scaled, first = setup.scaled, setup.first_stage
-    rows = first.order[:TEST_ROWS]
-    tests, columns = (
-        first.test_functions(rows),
-        _centred(scaled, rows, scaled.stencil[0].points[rows], scaled.y[rows, None]),
-    )
-    # The smoothest few tests have the most power against a gentle bend, and all of them against the rest.
-    sizes = {min(columns.shape[1] - 1 + spare, tests.shape[1]) for spare in (3, 10, tests.shape[1])}
-    return min(1.0, len(sizes) * min(_hansen(tests[:, -size:], columns) for size in sizes)) if tests.shape[1] else 1.0
-
-
-def _hansen(tests: Tensor, columns: Tensor) -> float:
-    """The last of the `columns` is y."""
-    if (freedom := tests.shape[1] - columns.shape[1] + 1) < 1:
-        return 1.0
-
-    def solved(tests: Tensor) -> Tensor:
-        moments = tests.T @ columns
-        return columns[:, -1] - columns[:, :-1] @ (torch.linalg.pinv(moments[:, :-1], rtol=1e-6) @ moments[:, -1])
-
-    # The floor is float32's rounding, so that an exact line passes.
-    scores = tests * (solved(tests).square() + 1e-10).sqrt()[:, None]
-    white = torch.linalg.solve_triangular(torch.linalg.cholesky(scores.T @ scores), tests.T, upper=False).T
-    return float(scipy.special.chdtrc(freedom, float((solved(white) @ white).square().sum())))
 
 
 def _because(answer: Answer, why: str) -> Answer:

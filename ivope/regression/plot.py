@@ -38,6 +38,10 @@ def curves(fit: Any, data: dict[str, Any] | None, column: int, path: PathLike | 
         ("plain regression, confounded", _plain(fit, inputs, matrix), "--"),
     ):
         axes.plot(grid, mean_curve(function, matrix, column, grid), style, label=label)
+    if fit.band:
+        band = {key: [point[key] for point in fit.band] for key in fit.band[0]}
+        axes.fill_between(band["x"], band["low"], band["high"], color="C0", alpha=0.3, linewidth=0, label="95% band")
+        axes.plot(band["x"], band["line"], ":", color="0.15", label="straight line, causal")
     axes.set_xlabel(fit.x.names[column], parse_math=False)
     axes.set_ylabel(inputs.layout.y.names[0], parse_math=False)
     axes.legend(frameon=False)

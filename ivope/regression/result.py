@@ -1,16 +1,16 @@
 """A fitted regression."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy.special
 
 from ivope.errors import InputError
 from ivope.files import PathLike
 from ivope.regression.answer import Answer, Linear
 from ivope.regression.data.encoding import Encoding, joined
+from ivope.regression.intervals import Effect
 from ivope.regression.summary import summary_of
 
 if TYPE_CHECKING:
@@ -40,6 +40,9 @@ class Regression:
     settings: dict[str, Any]
     # For a nonlinear fit of one treatment: a few of its values, each with the mean outcome if it were set to that.
     profile: list[list[float]] = field(default_factory=list)
+    missing_rows: int = 0
+    # The count of fixed effects that stand in for the intercept.
+    absorbed: int = 0
     # A few of the rows, for `plot`. They are never saved.
     sample: dict[str, Any] | None = field(default=None, compare=False)
 
@@ -49,10 +52,17 @@ class Regression:
     curve = _from_answer("curve")
     converged = _from_answer("converged")
     identified = _from_answer("identified")
+    band = _from_answer("band")
+    line = _from_answer("line")
 
     @property
     def status(self) -> str:
         return "unreliable" if self.flags else "ok"
+
+    @property
+    def average_effect(self) -> Effect | None:
+        """Of a single treatment: a line's slope, a curve's mean slope, or the mean effect of a 0/1 treatment."""
+        return self.answer.effect or (self._line.effect if self.linear and self.x.width == 1 else None)
 
     def predict(self, x: Any, covariates: Any = None) -> np.ndarray:
         """The outcome if the treatment were set to `x`, `[n]`. One row of either argument stands for all rows."""
@@ -80,6 +90,7 @@ class Regression:
 
     @property
     def linear(self) -> bool:
+        """Whether the treatments act through coefficients. Covariates may still bend."""
         return isinstance(self.answer.function, Linear)
 
     @property
@@ -108,18 +119,19 @@ class Regression:
 
     @property
     def covariance(self) -> np.ndarray | None:
-        """Of `coef` and then the intercept, from `2sls` on at most 300 columns."""
+        """Of `coef` and then the intercept, from an exact fit of at most 300 columns."""
         return self._line.covariance
 
     def table(self, level: float = 0.95) -> dict[str, Any]:
         """The columns of the coefficient table. The intercept, if there is one, is last."""
         if not 0 < level < 1:
             raise InputError(f"level is {level!r}; give a share such as 0.95")
-        names = self.names + ["intercept"] * self.settings["intercept"]
-        values = np.r_[self.coef, self.intercept][: len(names)]
-        errors = np.full(len(names), np.nan) if self._line.errors is None else self._line.errors[: len(names)]
-        reach = scipy.special.ndtri((1 + level) / 2) * errors
-        return {"name": names, "value": values, "std_error": errors, "low": values - reach, "high": values + reach}
+        names = self.names + ["intercept"] * (self.settings["intercept"] and not self.absorbed)
+        table = self._line.table(level)
+        if self.answer.effect and level == 0.95:  # an iterative fit knows this one row
+            for key, column in table.items():
+                table[key] = np.r_[getattr(self.answer.effect, key), column[1:]]
+        return {"name": names} | {key: column[: len(names)] for key, column in table.items()}
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """The coefficients by name, with their standard errors and intervals."""
@@ -131,7 +143,11 @@ class Regression:
         """Strict JSON."""
 
         def strict(value: Any) -> Any:
-            return value if isinstance(value, str | int) else float(value) if math.isfinite(value) else None
+            if isinstance(value, dict | Effect):
+                return {
+                    key: strict(item) for key, item in (asdict(value) if isinstance(value, Effect) else value).items()
+                }
+            return value if isinstance(value, str | int | None) else float(value) if math.isfinite(value) else None
 
         table = {key: column[:MOST_LISTED] for key, column in self.table().items()} if self.linear else {}
         cut = [f"Only the first {MOST_LISTED:,} coefficients are listed."] * (len(table.get("name", ())) == MOST_LISTED)
@@ -140,9 +156,14 @@ class Regression:
             "format": FORMAT,
             "kind": "regression",
             **{name: getattr(self, name) for name in plain},
+            "missing_rows": self.missing_rows,
+            "treatment": self.x.names[0] if self.x.width == 1 else None,
+            "average_effect": strict(self.average_effect),
+            "line": strict(self.line),
+            "band": list(map(strict, self.band)),
             "profile": [list(map(strict, point)) for point in self.profile],
             "notes": self.notes + cut,
-            "diagnostics": {name: strict(value) for name, value in self.diagnostics.items()},
+            "diagnostics": strict(self.diagnostics),
             "curve": [loss for loss in self.curve if math.isfinite(loss)],
             "coefficients": [
                 dict(zip(table, map(strict, row), strict=True)) for row in zip(*table.values(), strict=True)

@@ -1,6 +1,7 @@
 """Fits on disk: a tree of listed kinds as JSON, beside its arrays, in one safetensors file.
 
 The kinds' names and their fields are the stored format. Changing one needs a new FORMAT and a migration.
+Format 2 only adds kinds, and fields that have defaults.
 """
 
 import copy
@@ -21,15 +22,20 @@ from ivope.numerics.whitening import Whitener
 from ivope.regression.answer import Answer, Linear
 from ivope.regression.data.categories import Column
 from ivope.regression.data.encoding import Encoding
+from ivope.regression.intervals import AndersonRubin, Effect
 from ivope.regression.nonlinear.deep_pairwise import OnRows, SparseNetwork
 from ivope.regression.nonlinear.points import OnDense
+from ivope.regression.nonlinear.terms import Expansion
 
-FORMAT = 1
+FORMAT = 2
 KINDS: dict[str, Any] = {
+    "anderson_rubin": AndersonRubin,
     "answer": Answer,
     "column": Column,
+    "effect": Effect,
     "encoder": Encoder,
     "encoding": Encoding,
+    "expansion": Expansion,
     "features": Features,
     "hidden": Hidden,
     "kernel": Kernel,

@@ -24,13 +24,14 @@ from ivope.regression.result import Regression
 def fit_pieces(request: Request, pieces: Callable[[], Iterator[Piece]], executor: Executor | None) -> Regression:
     if not request.linear:
         raise InputError(f"{request.method.name} needs its rows in memory; leave out streaming and executors")
-    layout = Layout.of(pieces, request.intercept)
+    layout = Layout.of(lambda: request.cleaner().pieces(pieces()), request.intercept)
+    cleaner = request.cleaner()
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="rows-", dir=cache_folder().absolute()) as folder:
             with progress.stage("reading the rows"):
-                loaders = list(_spooled(layout, pieces(), Path(folder)))
-            return request.fit_linear(layout, Shards(loaders, executor))
+                layout, loaders = _spooled(layout, cleaner.pieces(pieces()), Path(folder))
+            return request.fit_linear(layout, Shards(loaders, executor), cleaner)
     except OSError as error:
         raise InputError(
             f"cannot keep a scratch copy of the rows in {cache_folder()}: {error}; set IVOPE_CACHE to a folder that "
@@ -38,16 +39,19 @@ def fit_pieces(request: Request, pieces: Callable[[], Iterator[Piece]], executor
         ) from None
 
 
-def _spooled(layout: Layout, pieces: Iterator[Piece], folder: Path) -> Iterator[Callable[[], Rows]]:
-    clusters, first_row = Clusters(), 0
+def _spooled(layout: Layout, pieces: Iterator[Piece], folder: Path) -> tuple[Layout, list[Callable[[], Rows]]]:
+    """The layout, with the bases that the first piece calls for, and a loader for each piece."""
+    clusters, loaders = Clusters(), list[Callable[[], Rows]]()
     for index, piece in enumerate(pieces):
-        rows = Inputs.of(layout, piece, clusters, first_row).rows()
+        inputs = Inputs.of(layout, piece, clusters)
+        inputs = inputs if index else inputs.conditioned()
+        layout, rows = inputs.layout, inputs.rows()
         arrays = [*rows.x.arrays, *rows.z.arrays, *(column.numpy() for column in rows[2:] if column is not None)]
         paths = [folder / f"{index}-{place}.npy" for place in range(len(arrays))]
         for path, array in zip(paths, arrays, strict=True):
             np.save(path, array)
-        first_row += len(rows.y)
-        yield partial(_mapped, paths, rows.x.width, rows.z.width)
+        loaders.append(partial(_mapped, paths, rows.x.width, rows.z.width))
+    return layout, loaders
 
 
 def _mapped(paths: list[Path], x_width: int, z_width: int) -> Rows:

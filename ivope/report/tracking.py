@@ -16,6 +16,7 @@ from ivope.errors import InputError
 from ivope.report import connection
 from ivope.report.contents import Contents
 from ivope.report.documents import contents_of, kind_of
+from ivope.report.regression import measurements
 
 MOST_POINTS = 500
 # Rows of outcomes, and of segments, that get keys of their own. Their tables hold them all.
@@ -115,8 +116,10 @@ def _fill_cell(rows: list[dict[str, Any]], run: Any) -> None:
 def _numbers(document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, list[float]]]:
     """A document's scores and its curves, by key."""
     if kind_of(document) == "regression":
-        diagnostics = {f"ivope/{name}": value for name, value in document["diagnostics"].items() if value is not None}
-        return _scores("ivope/", document) | diagnostics, {"ivope/loss": document["curve"]}
+        diagnostics = {f"ivope/{name}": value for name, value in measurements(document).items()}
+        return _scores("ivope/", document | (document.get("average_effect") or {})) | diagnostics, {
+            "ivope/loss": document["curve"]
+        }
     named = {f"ivope/{row['policy']}/{row['estimator']}/": row for row in document.get("estimates", [])}
     parts = {
         f"ivope/{row['policy']}/{row['estimator']}/{kind}s/{row[kind]}/": row

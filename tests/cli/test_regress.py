@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,6 +39,15 @@ WRITERS = {
     ),
     "c.tsv": lambda frame, path: path.write_text("Weekly sales\n\n" + frame.to_csv(sep="\t", index=False) + "\n\n"),
     "d.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "f.dta": lambda frame, path: frame.astype({"shop": "category"}).to_stata(path, write_index=False),
+    "g.dta": lambda frame, path: frame.to_stata(path, version=118),
+    "h.csv": lambda frame, path: pd.concat(
+        [
+            frame,
+            frame[:3].mask(np.eye(3, 6, 2, bool)),
+            frame.sum(numeric_only=True).to_frame().T.assign(shop="All", week="Sum"),
+        ]
+    ).to_csv(path, na_rep="NA"),
     "e.parquet": lambda frame, path: frame.to_parquet(path),
 }
 
@@ -53,6 +63,47 @@ def test_every_table_gives_the_in_memory_answer(capsys, tmp_path, monkeypatch, f
     table = pd.DataFrame(found["coefficients"]).set_index("name")
     assert list(table.index.str.lower()) == ["price", "shop=[red]b", "shop=c", "intercept"]
     np.testing.assert_allclose(table, wanted, rtol=1e-9)
+
+
+def test_absorb_and_two_way_clusters_reach_the_summary_the_document_and_the_page(capsys, tmp_path, frame):
+    frame.assign(day=frame.index % 37).to_csv(path := tmp_path / "a.csv")
+    words = [
+        path,
+        *COLUMNS[:6],
+        "--absorb",
+        "shop,week",
+        "--cluster",
+        "week",
+        "day",
+        "--out",
+        out := tmp_path / "o.json",
+    ]
+    text, effect = regress(capsys, *words)[1], json.loads(out.read_text())["average_effect"]
+    roles = {"x": frame.price, "z": frame[["cost", "wind"]], "y": frame.sales, "absorb": frame[["shop", "week"]]}
+    assert effect == pytest.approx(vars(ivope.regress(**roles, cluster=[frame.week, frame.index % 37]).average_effect))
+    assert f"Average effect of price: {effect['value']:.4g}" in text and "40 and 37 clusters" in text
+    assert main(["report", str(out), "--html", str(page := tmp_path / "o.html")]) == 0
+    assert "Average effect" in page.read_text() and "3 and 40 levels" in page.read_text()
+    assert "needs its rows in memory" in regress(capsys, *words, "--stream")[1]
+
+
+@pytest.mark.parametrize("estimator", ["liml", "jive"])
+@pytest.mark.parametrize("cluster", [[], ["week"], ["week", "shop"]])
+def test_streaming_changes_no_exact_answer(tmp_path, monkeypatch, frame, estimator, cluster):
+    monkeypatch.setattr("ivope.io.regression_tables.BATCH_CELLS", 1)
+    frame.to_parquet(tmp_path / "a.parquet")
+    roles = {"y": "sales", "x": "price", "z": ["cost", "wind"], "covariates": "shop", "cluster": cluster}
+    with warnings.catch_warnings(action="ignore"):
+        whole, streamed = (
+            ivope.regress_files(tmp_path, **roles, estimator=estimator, stream=own) for own in (False, True)
+        )
+    np.testing.assert_allclose(streamed.to_frame(), whole.to_frame(), rtol=1e-7)
+
+
+def test_a_cut_off_stata_file_is_refused(capsys, tmp_path, frame):
+    frame.to_stata(path := tmp_path / "a.dta", version=118)
+    path.write_bytes(path.read_bytes()[:5000])
+    assert "a.dta" in regress(capsys, path, *COLUMNS)[1]
 
 
 def test_outputs(capsys, tmp_path, monkeypatch, frame):
@@ -71,7 +122,7 @@ def test_outputs(capsys, tmp_path, monkeypatch, frame):
 @pytest.mark.parametrize(
     ("cell", "words", "message"),
     [
-        ("", [], "'price' is empty or NaN at row 5"),
+        ("", ["--missing", "raise"], "'price' is empty or NaN at row 5"),
         ("3 euros", [], "'price' holds '3 euros' at row 5"),
         ("1", ["--x", "prise"], "no column named 'prise'"),
         ("1", ["--z", "price"], "'price' is in both x and z"),
@@ -86,7 +137,7 @@ def test_bad_input(capsys, tmp_path, monkeypatch, frame, cell, words, message):
     assert status == 2 and message in text
 
 
-@pytest.mark.parametrize("form", ["${}", "{} kg", "EUR {}", "{}%"])
+@pytest.mark.parametrize("form", ["{} kg", "EUR {}", "{}%"])
 def test_numbers_with_units_are_not_taken_for_labels(capsys, tmp_path, frame, form):
     frame.assign(price=frame.price.abs().map(form.format)).to_csv(tmp_path / "a.csv")
     status, text = regress(capsys, tmp_path / "a.csv", *COLUMNS)

@@ -1,6 +1,7 @@
 """Two-stage least squares, against linearmodels and closed forms."""
 
 import tracemalloc
+from dataclasses import astuple
 
 import numpy as np
 import pandas as pd
@@ -40,7 +41,9 @@ def test_matches_linearmodels(study, weighted, clustered, intercept):
     names = x + covariates + ["const"] * intercept
     peer = IV2SLS(data.lwage, data[names[len(x) :]], data[x], data[z], weights=weight).fit(**options)
     roles = {"x": data[x], "z": data[z], "y": data.lwage, "covariates": data[covariates]}
-    fit = ivope.regress(**roles, weight=weight, cluster=cluster, intercept=intercept, estimator="2sls")
+    fit = ivope.regress(
+        **roles, weight=weight, cluster=cluster, intercept=intercept, estimator="2sls", correction="none"
+    )
     np.testing.assert_allclose(fit.to_frame().value, peer.params[names], rtol=1e-7)
     np.testing.assert_allclose(fit.to_frame().std_error, peer.std_errors[names], rtol=1e-7)
     np.testing.assert_allclose(fit.covariance[: len(names), : len(names)], peer.cov.loc[names, names], rtol=1e-6)
@@ -112,8 +115,14 @@ def test_memory_is_linear_in_the_rows():
     assert (np.abs(fit.coef - [1, -2]) < 4 * fit.std_errors).all()
 
 
-def test_auto_fits_a_line_where_the_instrument_cannot_show_a_curve():
-    module, x, z, covariates = STUDIES["card"]
-    data = module.load()
-    fit = ivope.regress(x=data[x], z=data[z], y=data.lwage, covariates=data[covariates])
-    assert fit.coef[0] == pytest.approx(0.1323, abs=1e-4) and fit.status == "ok"
+@pytest.mark.parametrize("estimator", ["auto", "2sls", "lbfgs"])
+@pytest.mark.parametrize("degree", [3, 4])
+def test_powers_of_a_year_are_not_repeats(estimator, degree):
+    rng = np.random.default_rng(0)
+    year, (noise, hidden) = rng.integers(2000, 2021, 2000) * 1.0, rng.normal(size=(2, 2000))
+    trend = 2 * ((year - 2010) / 10) ** degree
+    data = {"x": noise + trend + hidden, "z": noise + trend, "y": noise + 2 * trend + 2 * hidden}
+    raw, centred = (np.column_stack([own**k for k in range(1, degree + 1)] + [own]) for own in (year, year - 2010))
+    fit, wanted = ivope.regress(**data, covariates=raw, estimator=estimator), ivope.regress(**data, covariates=centred)
+    assert astuple(fit.average_effect) == pytest.approx(astuple(wanted.average_effect), rel=3e-3)
+    np.testing.assert_allclose(fit.predict(data["x"], raw), wanted.predict(data["x"], centred), atol=0.01)

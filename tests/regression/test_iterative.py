@@ -1,5 +1,8 @@
 """The iterative solvers, against dense solves of the loss that they minimise."""
 
+import warnings
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -26,7 +29,13 @@ def minimiser(data, ridge):
     x_spread, z_spread = (np.sqrt(np.average(side**2, 0, weight)) for side in (x, z))
     moments = (z / z_spread).T * weight / weight.sum()
     design = moments @ (x / x_spread)
-    return np.linalg.solve(design.T @ design + ridge * np.eye(x.shape[1]), design.T @ moments @ data["y"]) / x_spread
+    # The pairs i = j, in the share of the instruments that are spare.
+    own = (x / x_spread).T * np.square(moments).sum(0) * max(z.shape[1] - x.shape[1] - 1, 0) / z.shape[1]
+    curvature = design.T @ design - own @ (x / x_spread) + ridge * np.eye(x.shape[1])
+    return (
+        np.linalg.solve(curvature, (design.T @ moments - own) @ (data["y"] - np.average(data["y"], 0, weight)))
+        / x_spread
+    )
 
 
 def distance(found, wanted):
@@ -90,7 +99,7 @@ def test_batches_give_an_unbiased_gradient():
     np.testing.assert_allclose(loss.change(move, batch(900), batch(900)), exact)
 
 
-@pytest.mark.filterwarnings("ignore:not identified")
+@pytest.mark.filterwarnings("ignore:not identified", "ignore:the instruments disagree")
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("kind", ["valid", "printed", "advertising", "more instruments"])
 def test_each_solver_reaches_the_minimiser(solver, kind):
@@ -142,6 +151,61 @@ def test_auto_leaves_the_exact_solve_when_columns_are_many():
     design = SparseDesign("uncorrelated", 300_000, 4000, 4000, density=0.3)
     fit = ivope.regress(**design.whole(0))
     assert (fit.chosen, fit.status) == ("lbfgs", "ok") and distance(fit.coef, design.truth(0)) < 0.3
+
+
+def judged(count, cases, strength, seed=0):
+    """The effect is 1, and plain regression gives about 1.8."""
+    rng, judge = np.random.default_rng(seed), np.arange(count * cases) // cases
+    hidden, noise = rng.normal(size=(2, len(judge)))
+    x = strength * rng.normal(size=count)[judge] + hidden
+    z = scipy.sparse.csr_array((np.ones(len(x)), (np.arange(len(x)), judge)))
+    return {"x": x, "z": z, "y": 5 + x + 0.8 * hidden + 0.6 * noise}
+
+
+@pytest.mark.filterwarnings("ignore:weak instruments")
+@pytest.mark.parametrize("kind", [ivope.Pairwise, ivope.Rowwise, ivope.LBFGS])
+def test_rare_instruments_do_not_bias_the_jackknife_loss(kind):
+    data = judged(10_000, 4, 0.5)
+    data |= {
+        "covariates": (w := np.random.default_rng(1).normal(size=40_000)),
+        "x": data["x"] + w,
+        "y": data["y"] + 3 * w,
+    }
+    fit, plain = (ivope.regress(**data, estimator=kind(jackknife_share=share)) for share in (None, 0))
+    effect = fit.average_effect
+    assert fit.status == "ok" and effect.low < 1 < effect.high < effect.low + 0.15 and plain.coef[0] > 1.3
+
+
+def test_an_iterative_interval_is_the_exact_one_with_one_instrument():
+    rng = np.random.default_rng(0)
+    (z, hidden), w = rng.normal(size=(2, 2000)), rng.normal(size=(2000, 3))
+    data = {
+        "x": z + hidden + w[:, 0],
+        "z": z + w[:, 1],
+        "y": hidden * z,
+        "covariates": w,
+        "cluster": np.arange(2000) // 50,
+    }
+    found, wanted = (ivope.regress(**data, estimator=name).average_effect for name in ("lbfgs", "2sls"))
+    assert astuple(found) == pytest.approx(astuple(wanted), rel=1e-3)
+
+
+def test_a_jackknife_loss_with_no_minimum_is_given_up():
+    data = judged(9000, 2, 0.0)
+    data["x"] = data["x"][::2].repeat(2) * np.tile([1, -0.5], 9000)  # a judge's two cases move apart
+    with pytest.warns(ivope.RegressionWarning) as caught:
+        fit = ivope.regress(**data)
+    assert any("no minimum" in str(own.message) for own in caught) and np.isfinite(fit.coef).all()
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_large_fits_test_their_instruments(spoiled):
+    data = SparseDesign("uncorrelated", 100_000, 1500, 1500, density=0.3).whole(0)
+    if spoiled:  # one treatment's instrument is moved to other rows
+        data["z"] = scipy.sparse.hstack([data["z"][::-1][:, :1], data["z"][:, 1:]], "csr")
+    with warnings.catch_warnings(action="ignore"):
+        fit = ivope.regress(**data, estimator="lbfgs")
+    assert bool(fit.identified) == (fit.status == "ok") == (not spoiled) == (fit.diagnostics["first_stage_f"] > 10)
 
 
 def test_repeated_entries_are_added_and_the_input_is_left_alone():

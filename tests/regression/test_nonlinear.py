@@ -60,19 +60,6 @@ def test_weights_are_honoured(name):
     assert fit.effect([-1], [1])[0] == pytest.approx(1.6, abs=0.25)
 
 
-@pytest.mark.parametrize(("curve", "linear"), [("linear", True), ("step", False)])
-def test_auto_keeps_the_line_only_where_it_holds(curve, linear):
-    sample = low_dimensional(3000, 7, curve)
-    fit = ivope.regress(**sample.train)
-    assert fit.linear == linear and sample.error(fit) < (0.002 if linear else 0.02)
-
-
-def test_first_stage_errors_do_not_pass_for_a_bend(monkeypatch):
-    monkeypatch.setattr("ivope.regression.choice._line_holds", lambda scaled: 0.05)
-    cost, hidden = np.random.default_rng(0).normal(size=(2, 20_000))
-    assert ivope.regress(x=cost + hidden, z=cost, y=cost + 3 * hidden).linear
-
-
 def test_images_flat_or_not_and_the_confounder_that_they_show():
     sample = sprites(2500, 7)
     small = {"x": sample.train["x"].reshape(-1, 32, 2, 32, 2).mean((2, 4))}

@@ -78,7 +78,7 @@ def test_a_log_can_be_inspected(name, capsys):
 
 
 def test_a_shard_gives_the_regression_that_it_gave():
-    fit = ivope.regress_files(FOLDER / "shard.npz", estimator="2sls").to_dict()
+    fit = ivope.regress_files(FOLDER / "shard.npz", estimator="2sls", correction="none").to_dict()
     for ours, theirs in zip(fit["coefficients"], stored("regression")["coefficients"], strict=True):
         assert ours["name"] == theirs["name"]
         assert [ours["value"], ours["std_error"]] == pytest.approx([theirs["value"], theirs["std_error"]], rel=1e-5)

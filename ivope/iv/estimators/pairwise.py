@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivope import progress
 from ivope.errors import InputError
 from ivope.iv.estimator import Estimator
 from ivope.iv.features.prototypes import Design, SparseProblem, sparse_features
@@ -90,16 +89,15 @@ class Pairwise(Iterative, Estimator):
         if self.sampler != "batches":
             raise InputError(f"the {self.sampler} sampler is for ivope.regress; leave Pairwise's sampler out here")
         loss = block_loss(problem, generator, self.ridge or 0.0)
-        descent = self.descent(loss, partial(Sketch.of_all, loss, generator), generator)
-        losses, targets = [], []
-        for _, epoch in zip(progress.steps("pairwise steps", epochs + 1), descent, strict=False):
-            table = loss.x_axes.lift(epoch.theta)
-            losses.append(epoch.loss)
-            targets.append(float((problem.target * table).sum()))
-            if epoch.loss <= 1e-14 * losses[0]:
-                return table, tuple(losses), True
+        targets = []
+
+        def solved(epoch: Epoch, losses: list[float]) -> bool:
+            targets.append(float((problem.target * loss.x_axes.lift(epoch.theta)).sum()))
+            return epoch.loss <= 1e-14 * losses[0]
+
+        last, losses = self.minimise(loss, partial(Sketch.of_all, loss, generator), generator, epochs, solved)
         settled = np.ptp(targets[-max(2, len(targets) // 3) :]) < SETTLED and losses[-1] < 0.5 * losses[0]
-        return table, tuple(losses), bool(settled)
+        return loss.x_axes.lift(last.theta), tuple(losses), bool(settled or solved(last, losses))
 
 
 def _indicators(table: Table) -> SparseProblem:

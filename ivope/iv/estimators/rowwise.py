@@ -25,7 +25,7 @@ class Rowwise(Iterative):
     """Each epoch is one pass over the sketch. What is dense (the full gradient, the damping) joins between batches.
 
     Attributes:
-        rate: the time that a batch's rows take, over the period of the loss's stiffest direction.
+        rate: the step for a whole batch, in units of 1 / sqrt(the loss's greatest curvature).
     """
 
     name: ClassVar[str] = "rowwise"

@@ -84,7 +84,7 @@ class Sparse:
 
     def products(self, other: "Sparse", weight: Tensor) -> Tensor:
         """self' diag(weight) other, as a dense matrix without the columns of ones."""
-        if all(side.entries > 0.25 * len(side) * side.width for side in (self, other)):
+        if self._is_dense and other._is_dense:
             size = max(1, 2**21 // max(self.width, other.width))
             return reduce(
                 torch.add,
@@ -99,6 +99,25 @@ class Sparse:
             total.diagonal().div_(2)
         return total + total.T if half else total
 
+    def quadratic(self, matrix: Tensor) -> Tensor:
+        """`[n]`: row' matrix row, for a symmetric matrix `[width + 1, width + 1]`."""
+        inner, linear = matrix[:-1, :-1].contiguous(), self.times(torch.cat([2 * matrix[-1, :-1], matrix[-1, -1:]]))
+        if self._is_dense:
+            size = max(1, 2**21 // self.width)
+            blocks = (self._dense(at, size) for at in self._every(size))
+            return linear + torch.cat([(block @ inner * block).sum(1) for block in blocks])
+        self._split(lambda part, own: _add_quadratic(*part.arrays, inner.numpy(), linear.numpy()[own]))
+        return linear
+
+    def group_sums(self, values: Tensor, groups: Tensor) -> Any:
+        """`[groups, width + 1]`: the rows times `values`, summed by group. A SciPy array if most would be zeros."""
+        given, labels = values.numpy(), groups.numpy()
+        count = int(labels.max()) + 1
+        if count * self.width <= 2 * self.entries:
+            return _group_sums(*self.arrays, given, labels, count, self.width)
+        members = scipy.sparse.csr_array((given, (labels, np.arange(len(given)))))
+        return scipy.sparse.hstack([members @ self.to_scipy(), scipy.sparse.csr_array(members.sum(1)[:, None])], "csr")
+
     def has_repeats(self) -> bool:
         """Whether any row names a column twice."""
         return any(self._split(lambda part, own: _has_repeats(part.starts, part.columns, self.width)))
@@ -106,6 +125,11 @@ class Sparse:
     @property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.starts, self.columns, self.values
+
+    @property
+    def _is_dense(self) -> bool:
+        """Whether matrix products beat the loops."""
+        return self.width > 8 and self.entries > 0.25 * len(self) * self.width
 
     def _every(self, size: int) -> range:
         return range(0, len(self), size)
@@ -222,6 +246,26 @@ def _products(starts, columns, values, right_starts, right_columns, right_values
             column, size = np.uint64(columns[k]), weight[row] * values[k]
             for j in range(k if half else first, last):
                 sums[column, np.uint64(right_columns[j])] += size * right_values[j]
+    return sums
+
+
+@kernel
+def _add_quadratic(starts, columns, values, matrix, sums):  # type: ignore[no-untyped-def]
+    for row in range(len(sums)):
+        first, last = np.uint64(starts[row]), np.uint64(starts[row + 1])
+        for k in range(first, last):
+            for j in range(first, last):
+                sums[row] += matrix[np.uint64(columns[k]), np.uint64(columns[j])] * values[k] * values[j]
+
+
+@kernel
+def _group_sums(starts, columns, values, given, groups, count, width):  # type: ignore[no-untyped-def]
+    sums = np.zeros((count, width + 1))
+    for row in range(len(given)):
+        group, size = np.uint64(groups[row]), given[row]
+        sums[group, width] += size
+        for k in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+            sums[group, np.uint64(columns[k])] += values[k] * size
     return sums
 
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -16,13 +16,17 @@ T = TypeVar("T")
 
 
 class Rows(NamedTuple):
-    """Rows of a linear problem. `x` and `z` have `times`, `transposed_times`, `take` and `cut`, as `csr.Sparse` has."""
+    """Rows of a linear problem. `x` and `z` have `times`, `transposed_times`, `take` and `cut`, as `csr.Sparse` has.
+
+    `cluster` is `[n, ways]`. `diagonal` is `[n]`: how much of each row's pair with itself the jackknife takes away.
+    """
 
     x: Any
     z: Any
     y: Tensor
     weight: Tensor
     cluster: Tensor | None = None
+    diagonal: Tensor | None = None
 
     def take(self, rows: Tensor, weight: Tensor) -> "Rows":
         return Rows(self.x.take(rows), self.z.take(rows), self.y[rows], weight)
@@ -49,6 +53,15 @@ class Shards:
     def sum(self, work: Callable[[Rows], Sequence[Any]]) -> list[Any]:
         return reduce(lambda total, more: list(map(operator.add, total, more)), self.map(work))  # type: ignore[arg-type]
 
+    @property
+    def in_memory(self) -> bool:
+        return all(isinstance(piece, Rows) for piece in self.pieces)
+
+    def changed(self, change: Callable[..., Rows], *columns: Iterable[Any]) -> "Shards":
+        """Each piece becomes `change(rows, ..)`: now if it is held, and otherwise whenever it is loaded."""
+        loaders = [partial(_on_piece, change, *own) for own in zip(self.pieces, *columns, strict=True)]
+        return replace(self, pieces=[load() for load in loaders] if self.in_memory else loaders)
+
 
 def _on_piece(work: Callable[..., T], piece: Rows | Callable[[], Rows], *more: Any) -> T:
     return work(piece if isinstance(piece, Rows) else piece(), *more)
@@ -70,13 +83,33 @@ class Axes(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class PairLoss:
-    """The loss in the coordinates of `x_axes` and `z_axes`. Weights are divided by `total`, their sum."""
+    """The loss in the coordinates of `x_axes` and `z_axes`. Weights are divided by `total`, their sum.
+
+    With `jackknife`, the rows have a `diagonal` D, and the loss is less by d'D d, for residuals d that are centred
+    with the help of `y_mean`. That leaves out the pairs i = j, which pull towards plain regression.
+    """
 
     shards: Shards
     x_axes: Axes
     z_axes: Axes
     total: float = 1.0
     ridge: float = 0.0
+    jackknife: bool = False
+    y_mean: float = 0.0
+
+    def without_own_pairs(self, share: float, y_mean: float) -> "PairLoss":
+        """The jackknife form, less that share of each row's pair with itself. The instruments' axes are `Standard`."""
+        shards = self.shards.changed(partial(_with_diagonal, self.z_axes, share / self.total**2))
+        return replace(self, shards=shards, jackknife=True, y_mean=y_mean)
+
+    def moments_and_pull(self, theta: Tensor, with_y: bool = True) -> tuple[Tensor, Tensor]:
+        """`moments`, and X'D (X theta - y), which is empty without the jackknife. One pass."""
+        if not self.jackknife:
+            return self.moments(theta, with_y), theta.new_zeros(0)
+        coefficients = self.x_axes.lift(theta)
+        coefficients[-1] += self.y_mean * with_y
+        sums, pull = self.shards.sum(partial(_moments_and_pull, coefficients, with_y))
+        return self.z_axes.lower(sums) / self.total, self.x_axes.lower(pull)
 
     def moments(self, theta: Tensor, with_y: bool = True) -> Tensor:
         """Z'W (X theta - y). One pass."""
@@ -89,7 +122,7 @@ class PairLoss:
         return max(squares / self.total - (sums / self.total) ** 2, 0.0)
 
     def gradient(self, theta: Tensor, moments: Tensor) -> Tensor:
-        """Half the gradient. One pass."""
+        """Half the gradient, before the jackknife's pull is taken off. One pass."""
         (sums,) = self.shards.sum(partial(_pulled, self.z_axes.lift(moments)))
         return self.x_axes.lower(sums) / self.total + self.ridge * theta
 
@@ -111,6 +144,16 @@ class PairLoss:
 def _moments(coefficients: Tensor, with_y: bool, rows: Rows) -> tuple[Tensor]:
     fitted = rows.x.times(coefficients)
     return (rows.z.transposed_times((fitted.sub_(rows.y) if with_y else fitted).mul_(rows.weight)),)
+
+
+def _moments_and_pull(coefficients: Tensor, with_y: bool, rows: Rows) -> tuple[Tensor, Tensor]:
+    fitted = rows.x.times(coefficients)
+    fitted = fitted.sub_(rows.y) if with_y else fitted
+    return rows.z.transposed_times(fitted * rows.weight), rows.x.transposed_times(fitted * rows.diagonal)
+
+
+def _with_diagonal(z_axes: Any, factor: float, rows: Rows) -> Rows:
+    return rows._replace(diagonal=factor * rows.weight.square() * z_axes.exact_row_squares(rows.z))
 
 
 def _residual_sums(coefficients: Tensor, rows: Rows) -> tuple[float, float]:

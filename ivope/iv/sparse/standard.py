@@ -38,6 +38,12 @@ class Standard:
     def lower(self, sums: Tensor) -> Tensor:
         return torch.addcmul(sums[:-1], self.mean, sums[-1], value=-1).mul_(self.scale)
 
+    def exact_row_squares(self, matrix: Any) -> Tensor:
+        """Each row's squared norm in these coordinates. Two passes."""
+        precision = self.scale.square()
+        squares = matrix.times(torch.cat([precision, (precision @ self.mean.square())[None]]), squared=True)
+        return squares.sub_(matrix.times(torch.cat([precision * self.mean, precision.new_zeros(1)])), alpha=2)
+
     def row_squares(self, matrix: Any) -> Tensor:
         # What the means add is counted only for the zeros, which are most of a sparse row.
         means = (self.mean * self.scale).square().clamp(max=1).sum(0, keepdim=True)

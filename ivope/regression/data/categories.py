@@ -1,7 +1,7 @@
 """The columns of a table: numbers as they are, and categories or lists of categories as indicators."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -34,14 +34,14 @@ class Column:
             return np.zeros(len(self.levels) - self.dropped)
         return np.array([pc.mean(table[self.name].cast(pa.float64(), safe=False)).as_py() or 0.0])
 
-    def encode(self, argument: str, table: pa.Table, first_row: int) -> np.ndarray | scipy.sparse.csr_array:
+    def encode(self, argument: str, table: pa.Table, row_numbers: Sequence[int]) -> np.ndarray | scipy.sparse.csr_array:
         if self.name not in table.column_names:
             raise InputError(f"{argument} has no column {self.name!r}; give the columns that the fit began with")
         cells = table[self.name].combine_chunks()
         if self.levels is None:
             if not is_number(cells.type):
                 raise InputError(f"the column {self.name!r} of {argument} holds {cells.type}, where numbers are needed")
-            return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)[:, None]
+            return floats(cells)[:, None]
         rows, items = (
             (pc.list_parent_indices(cells).to_numpy(), cells.flatten())
             if is_list(cells.type)
@@ -54,7 +54,7 @@ class Column:
             row, item = (place, None) if cells.null_count else (rows[place], items[place].as_py())
             cause = "is empty" if item is None else f"holds {item!r:.60}, which the fit never saw,"
             raise InputError(
-                f"the column {self.name!r} of {argument} {cause} at row {first_row + row} (counting from 0); "
+                f"the column {self.name!r} of {argument} {cause} at row {row_numbers[row]} (counting from 0); "
                 "give it a level or drop that row"
             )
         columns = codes.to_numpy() - self.dropped
@@ -65,6 +65,11 @@ class Column:
     @cached_property
     def _known(self) -> pa.Array:
         return pa.array(self.levels, pa.large_string())
+
+
+def floats(cells: Any) -> np.ndarray:
+    """NaN where a cell is empty."""
+    return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -82,22 +87,39 @@ def mostly_numbers(text: Any) -> bool:
 
 
 def as_table(argument: str, value: Any) -> pa.Table:
-    """From a data frame, a series or an Arrow table."""
-    if not type(value).__module__.startswith("pandas"):
+    """From any data frame or series that narwhals knows, or an Arrow table."""
+    if isinstance(value, pa.Table | pa.RecordBatch):
         return pa.table(value)
-    import pandas
+    import narwhals as nw
 
-    frame = value if value.ndim == 2 else pandas.Series(value).to_frame(getattr(value, "name", None) or argument)
     try:
-        arrays = [
-            pa.array(np.asarray(cells) if isinstance(cells.dtype, pandas.SparseDtype) else cells, from_pandas=True)
-            for _, cells in frame.items()
-        ]
-    except pa.ArrowException as error:
+        if is_pandas_array(value):
+            value = nw.dependencies.get_pandas().Series(value)
+        found = nw.from_native(value, eager_only=True, allow_series=True)
+        columns = [found] if isinstance(found, nw.Series) else list(found.iter_columns())
+        # Arrow has no form for pandas' sparse columns.
+        arrays = [np.asarray(c.to_native()) if hasattr(c.to_native(), "sparse") else c.to_arrow() for c in columns]
+    except (pa.ArrowException, nw.exceptions.NarwhalsError) as error:
         raise InputError(
-            f"{argument} has a column of mixed types ({error!s:.200}); give each column one type"
+            f"cannot read {argument} ({error!s:.200}); give each column one type and its own name"
         ) from None
-    return pa.table(arrays, names=list(map(str, frame.columns)))
+    names = [str(found.name or argument)] if isinstance(found, nw.Series) else list(map(str, found.columns))
+    return pa.table(arrays, names=names)
+
+
+def is_frame(value: Any) -> bool:
+    import narwhals.dependencies as known
+
+    native = known.is_into_dataframe(value) or known.is_into_series(value) or is_pandas_array(value)
+    return native or isinstance(value, pa.RecordBatch)
+
+
+def is_pandas_array(value: Any) -> bool:
+    """Such as a bare `Categorical`."""
+    from narwhals.dependencies import get_pandas
+
+    pandas = get_pandas()
+    return pandas is not None and isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray)
 
 
 def columns_of(argument: str, table: pa.Table, others: Iterable[pa.Table], intercept: bool) -> list[Column]:

@@ -1,12 +1,13 @@
 """Arrays, sparse matrices and tables as matrices of numbers. Categories become sparse indicators."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
+from torch import Tensor
 
 from ivope.errors import InputError
 from ivope.iv import Sparse
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from ivope.regression.data.categories import Column
 
 Matrix = Any  # a NumPy array or a SciPy CSR array, with two axes
+# For messages: each row's number in the caller's data, when none was left out.
+IN_ORDER = range(2**62)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +38,7 @@ class Encoding:
     @classmethod
     def of(cls, argument: str, first: Any, others: Iterable[Any], intercept: bool) -> "Encoding":
         """From the first of the argument's pieces. The others are read only for their categories."""
-        if _is_table(first):
+        if is_table(first):
             from ivope.regression.data import categories
 
             table = categories.as_table(argument, first)
@@ -65,14 +68,14 @@ class Encoding:
     def categorical(self) -> bool:
         return any(column.levels is not None for column in self.columns or ())
 
-    def __call__(self, value: Any, first_row: int = 0) -> Matrix:
+    def __call__(self, value: Any, row_numbers: Sequence[int] = IN_ORDER) -> Matrix:
         """`[n, width]`, checked."""
-        if _is_table(value):
+        if is_table(value):
             from ivope.regression.data import categories
 
             table = categories.as_table(self.argument, value)
             columns = self.columns or list(map(categories.Column, table.column_names))
-            value = joined([column.encode(self.argument, table, first_row) for column in columns]) if columns else []
+            value = joined([column.encode(self.argument, table, row_numbers) for column in columns]) if columns else []
         matrix = numbers(self.argument, value)
         if math.prod(matrix.shape[1:]) != self.width:
             raise InputError(
@@ -84,23 +87,26 @@ class Encoding:
         elif Sparse.of(matrix).has_repeats():
             matrix = matrix.copy()
             matrix.sum_duplicates()
-        check_finite(self.argument, matrix, first_row, self)
+        check_finite(self.argument, matrix, row_numbers, self)
         return matrix
 
-    def shifted(self, matrix: Matrix) -> scipy.sparse.csr_array:
-        matrix = as_csr(matrix)
+    def shifted(self, matrix: Matrix) -> Matrix:
         if self.shift is None or not self.shift.any():
             return matrix
+        if isinstance(matrix, np.ndarray):
+            return matrix - self.shift
         # A shifted column is stored whole, zeros included.
         return scipy.sparse.csr_array(
             (matrix.data - self.shift[matrix.indices], matrix.indices, matrix.indptr), matrix.shape
         )
 
 
-def _is_table(value: Any) -> bool:
-    return type(value).__module__.startswith("pandas") or all(
-        hasattr(value, n) for n in ("__arrow_c_stream__", "schema")
-    )
+def is_table(value: Any) -> bool:
+    if isinstance(value, np.ndarray | list | tuple | float | int | Tensor) or scipy.sparse.issparse(value):
+        return False  # and so arrays need neither Arrow nor narwhals
+    from ivope.regression.data.categories import is_frame
+
+    return is_frame(value)
 
 
 def numbers(argument: str, value: Any) -> Matrix:
@@ -138,7 +144,9 @@ def _from_torch(tensor: Any) -> Any:
     )
 
 
-def check_finite(argument: str, matrix: Matrix, first_row: int = 0, encoding: Encoding | None = None) -> None:
+def check_finite(
+    argument: str, matrix: Matrix, row_numbers: Sequence[int] = IN_ORDER, encoding: Encoding | None = None
+) -> None:
     values = matrix if isinstance(matrix, np.ndarray) else matrix.data
     if not values.size or -1e100 < float(values.min()) <= float(values.max()) < 1e100:
         return
@@ -149,7 +157,7 @@ def check_finite(argument: str, matrix: Matrix, first_row: int = 0, encoding: En
         row, column = int(np.searchsorted(matrix.indptr, place, "right")) - 1, matrix.indices[place]
     name = encoding.names[column] if encoding else argument
     raise InputError(
-        f"{argument} holds {values.flat[place]:g} at row {first_row + row} (counting from 0)"
+        f"{argument} holds {values.flat[place]:g} at row {row_numbers[row]} (counting from 0)"
         f"{f', in column {name!r}' * (name != argument)}; fill it in or drop that row"
     )
 

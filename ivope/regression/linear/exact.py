@@ -1,35 +1,34 @@
-"""Exact two-stage least squares, with robust or clustered standard errors and tests of the first stage.
+"""The exact solve of two-stage least squares and of LIML, and the strength of their first stage.
 
-Passes over the rows give matrices of columns by columns, so memory is linear in the rows.
+Passes over the rows give matrices of columns by columns, so memory is linear in the rows. Columns are standardised.
 """
 
+import copy
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse
-import scipy.special
 import torch
 from torch import Tensor
 
 from ivope.errors import InputError
 from ivope.iv import Rows, Shards, Standard
 from ivope.numerics.sampling import spread_rows
-from ivope.regression.answer import Answer, Linear, counting_faults, weakness
+from ivope.regression.linear.scores import Residual, Scores
+from ivope.regression.linear.strength import Strength
 from ivope.regression.linear.totals import Totals
 
 MAX_COLUMNS = 8000
 # A standardised column with less variance than this left, given others, is redundant.
 REDUNDANT = 1e-11
-# Up to this many columns, the effective F and the whole covariance are worked out too.
+# Up to this many columns, the whole covariance is kept.
 FEW_COLUMNS = 300
+# Up to this many treatments, each gets a column of its own in memory, for the finer tests and corrections.
+FEW_TREATMENTS = 30
 # A sample that stands for all the rows holds about this many entries of the rarest column.
 SAMPLED_ENTRIES = 400
-# The model is identified if a first stage of too low a rank is rejected at this level.
-RANK_LEVEL = 0.01
-FEW_CLUSTERS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +40,7 @@ class Root:
 
     @classmethod
     def of(cls, matrix: np.ndarray, among: np.ndarray) -> "Root":
+        among = among[matrix.diagonal()[among] > REDUNDANT]
         factor, order, rank, _ = scipy.linalg.lapack.dpstrf(matrix[np.ix_(among, among)], tol=REDUNDANT, lower=1)
         return cls(among[order[:rank] - 1], factor[:rank, :rank])
 
@@ -53,9 +53,30 @@ class Root:
         full[self.kept] = scipy.linalg.solve_triangular(self.factor, white, trans="T", lower=True, check_finite=False)
         return full
 
+    def solve(self, matrix: np.ndarray) -> np.ndarray:
+        return self.unwhiten(self.whiten(matrix), len(matrix))
+
+
+class ReducedForm(NamedTuple):
+    """The p treatments and then y, all net of the covariates, against the k white excluded instruments.
+
+    Attributes:
+        net: `[columns of x, p]`, which gives the treatments net of the covariates.
+        moments: `[k, p + 1]`, with the instruments.
+        total: `[p + 1, p + 1]`, their covariance.
+    """
+
+    net: np.ndarray
+    moments: np.ndarray
+    total: np.ndarray
+
+    @property
+    def explained(self) -> np.ndarray:
+        return np.asarray(self.moments.T @ self.moments)
+
 
 class TwoStage:
-    """The solve on standardised columns. `weights` takes the instruments' moments with y to the coefficients."""
+    """`weights` takes the instruments' moments with the residual to the error in the coefficients `theta`."""
 
     def __init__(self, totals: Totals, shards: Shards) -> None:
         self.totals, self.shards = totals, shards
@@ -63,12 +84,23 @@ class TwoStage:
         if (widest := max(len(x.scale), len(z.scale))) > MAX_COLUMNS:
             raise InputError(f"2sls takes at most {MAX_COLUMNS:,} columns, not {widest:,}; use auto, pairwise or lbfgs")
         zx, zy = shards.sum(_cross_products)
-        self.zx = _correlations(zx / totals.weight, z, x)
+        self.zx, self.zy = _correlations(zx / totals.weight, z, x), (z.lower(zy) / totals.weight).numpy()
+        self.treatments = np.flatnonzero(x.live[: layout.x.width])
         self.unique, self.redundant, self.rank, self.excluded = True, 0, len(z.scale), layout.z.width
         if not self._solve_square():
             self._solve()
-        self.theta = self.weights @ (z.lower(zy) / totals.weight).numpy()
-        self.linear = Linear.of(totals, self.theta)
+        self.theta = self.weights @ self.zy
+
+    @property
+    def narrow(self) -> bool:
+        """Whether there is a `reduced_form`."""
+        return self.unique and len(self.treatments) <= FEW_TREATMENTS
+
+    @property
+    def freedom(self) -> float:
+        """Of the first stage's residuals."""
+        layout = self.totals.layout
+        return max(self.totals.effective_rows - self.rank - layout.intercept - layout.absorbed, 1)
 
     def _within(self, every: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """The correlations within z and within x, from about one row in `every`."""
@@ -84,7 +116,7 @@ class TwoStage:
         """With an instrument for each treatment, Z'Z and X'X serve only the test of strength, so a sample will do."""
         totals, size = self.totals, len(self.zx)
         every = min(totals.rarest // SAMPLED_ENTRIES, int(totals.effective_rows) // (30 * size))
-        if self.zx.shape[1] != size or size <= FEW_COLUMNS or every < 2:
+        if self.zx.shape[1] != size or size <= FEW_COLUMNS or every < 2 or self.narrow:
             return False
         weights, singular = torch.linalg.inv_ex(torch.from_numpy(self.zx))
         if singular or not weights.norm() < 1e5:
@@ -99,96 +131,90 @@ class TwoStage:
         return True
 
     def _solve(self) -> None:
-        layout, (self.zz, xx) = self.totals.layout, self._within()
-        z_root = self.z_root = Root.of(self.zz, np.arange(len(self.zz)))
-        shared = self.shared = Root.of(self.zz, np.arange(layout.z.width, len(self.zz)))
-        treatments = np.flatnonzero(self.totals.x.live[: layout.x.width])
-        wanted = np.r_[treatments, shared.kept - layout.z.width + layout.x.width]
-        x_root, first_stage = Root.of(xx, wanted), z_root.whiten(self.zx)
-        self.redundant, self.rank = len(xx) - layout.x.width - len(shared.kept), len(z_root.kept)
-        self.excluded = self.rank - len(shared.kept)
+        layout, (self.zz, self.xx) = self.totals.layout, self._within()
+        self.z_root = Root.of(self.zz, np.arange(len(self.zz)))
+        self.shared = Root.of(self.zz, np.arange(layout.z.width, len(self.zz)))
+        wanted = np.r_[self.treatments, self.shared.kept - layout.z.width + layout.x.width]
+        self.x_root, first_stage = Root.of(self.xx, wanted), self.z_root.whiten(self.zx)
+        self.redundant, self.rank = len(self.xx) - layout.x.width - len(self.shared.kept), len(self.z_root.kept)
+        self.excluded = self.rank - len(self.shared.kept)
 
-        canonical = x_root.whiten(first_stage.T)
-        strength = canonical @ canonical.T
-        least, direction = scipy.linalg.eigh(strength, subset_by_index=(0, 0), check_finite=False)
-        self.weakest = x_root.unwhiten(direction[:, 0], len(xx))
-        self.unique = len(x_root.kept) == len(wanted) and float(least[0]) > 1e-12
+        self.canonical = self.x_root.whiten(first_stage.T)
+        least, direction = scipy.linalg.eigh(
+            self.canonical @ self.canonical.T, subset_by_index=(0, 0), check_finite=False
+        )
+        self.weakest = self.x_root.unwhiten(direction[:, 0], len(self.xx))
+        self.unique = len(self.x_root.kept) == len(wanted) and float(least[0]) > 1e-12
         self.least_strength = min(float(least[0]), 1 - 1e-15) * self.unique
-        if self.unique:
-            white = x_root.unwhiten(scipy.linalg.cho_solve(scipy.linalg.cho_factor(strength), canonical), len(xx))
-        else:
-            white = scipy.linalg.pinv(first_stage, atol=1e-6)
-        self.weights = z_root.unwhiten(white.T, len(self.zz)).T
+        white = self._inverted(0.0, self.canonical) if self.unique else scipy.linalg.pinv(first_stage, atol=1e-6)
+        self.weights = self.z_root.unwhiten(white.T, len(self.zz)).T
 
-    def answer(self) -> Answer:
-        linear, notes = self.linear, []
-        identified, flags, diagnostics = self.first_stage()
-        if self.unique:
-            errors, covariance, clusters = self._covariance()
-            errors[:-1][~self.weights.any(1)] = np.nan
-            linear = replace(linear, errors=errors, covariance=covariance)
-            notes.append(f"Standard errors are {f'clustered ({clusters:,} clusters)' if clusters else 'robust'}.")
-            if 0 < clusters < FEW_CLUSTERS:
-                flags.append(f"few clusters: with {clusters}, the intervals are too narrow. Use finer clusters.")
-        if self.redundant:
-            notes.append(f"{self.redundant:,} covariates are constant or repeat others, and get coefficient 0.")
-        return Answer(linear, flags, notes, diagnostics, identified=identified)
+    def _inverted(self, share: float, white: np.ndarray) -> np.ndarray:
+        """(X'P X - share X'X)^-1 times moments with x, which come whitened."""
+        strength = self.canonical @ self.canonical.T - share * np.eye(len(self.canonical))
+        return self.x_root.unwhiten(scipy.linalg.cho_solve(scipy.linalg.cho_factor(strength), white), len(self.xx))
+
+    def limited_information(self) -> "TwoStage":
+        """LIML, the k-class estimate whose 1 - 1/k is the least share of any residual that the instruments explain."""
+        form = self.reduced_form
+        scale = np.maximum(form.total.diagonal(), 1e-300) ** -0.5
+        explained, total = (matrix * np.outer(scale, scale) for matrix in (form.explained, form.total))
+        # A perfect fit leaves no residual, and every k then gives the same answer.
+        if self.excluded == len(self.treatments) or np.linalg.eigvalsh(total)[0] < REDUNDANT:
+            return self
+        share = min(float(scipy.linalg.eigvalsh(explained, total)[0]), (1 - 1e-9) * self.least_strength)
+        other = copy.copy(self)
+        white = self.canonical @ self.z_root.whiten(self.zy) - share * self.x_root.whiten(self._outcome[0])
+        other.theta = self._inverted(share, white)
+        other.weights = (1 - share) * self.z_root.unwhiten(self._inverted(share, self.canonical).T, len(self.zz)).T
+        return other
+
+    @cached_property
+    def _outcome(self) -> tuple[np.ndarray, float]:
+        """y's covariance with x, and its variance."""
+        totals, (xy, yy) = self.totals, self.shards.sum(_outcome_products)
+        return (totals.x.lower(xy) / totals.weight).numpy(), yy / totals.weight - totals.y_mean**2
+
+    @cached_property
+    def instruments(self) -> np.ndarray:
+        """`[columns of z, k]`: gives the excluded instruments, net of the covariates and white."""
+        width = self.totals.layout.z.width
+        net = np.eye(len(self.zz), width) - self.shared.solve(self.zz[:, :width])
+        return Root.of(self.zz[:width] @ net, np.arange(width)).whiten(net.T).T
+
+    @cached_property
+    def reduced_form(self) -> ReducedForm:
+        layout, own, (xy, yy) = self.totals.layout, self.treatments, self._outcome
+        with_z = np.column_stack([self.zx[:, own], self.zy])
+        within = np.block([[self.xx[np.ix_(own, own)], xy[own, None]], [xy[own], yy]])
+        on_covariates = self.shared.solve(with_z)
+        net = np.vstack([np.arange(layout.x.width)[:, None] == own, -on_covariates[layout.z.width :, :-1]])
+        return ReducedForm(net, self.instruments.T @ with_z, within - with_z.T @ on_covariates)
+
+    def scores(self, on_x: np.ndarray, on_y: float = 0.0, on_z: np.ndarray | None = None) -> Scores:
+        return Scores.of(self.totals, self.shards, Residual.of(self.totals, on_x, on_y, on_z))
+
+    @cached_property
+    def strength(self) -> Strength:
+        """From the least canonical correlation of the treatments with the instruments."""
+        totals, least = self.totals, self.least_strength
+        f = self.freedom / max(self.excluded, 1) * least / (1 - least)
+        effective = self._effective_f() if self.narrow or (self.unique and len(self.zz) <= FEW_COLUMNS) else None
+        statistic = (totals.effective_rows - totals.layout.absorbed) * least
+        return Strength(totals, self.excluded, f, statistic, effective)
 
     def first_stage(self) -> tuple[bool, list[str], dict[str, float]]:
-        """Anderson's test of rank, Cragg and Donald's F, and the effective F of the weakest mix of treatments."""
-        totals, strength = self.totals, self.least_strength
-        freedom = max(totals.effective_rows - self.rank - totals.layout.intercept, 1)
-        spare = max(self.excluded - totals.treatments + 1, 1)
-        diagnostics = {
-            "first_stage_f": freedom / max(self.excluded, 1) * strength / (1 - strength),
-            "rank_p": float(scipy.special.chdtrc(spare, totals.effective_rows * strength)),
-        }
-        if self.unique and len(self.zz) <= FEW_COLUMNS:
-            diagnostics["effective_f"] = self._effective_f()
-        faults = counting_faults(totals)
-        if diagnostics["rank_p"] > RANK_LEVEL and totals.instruments >= totals.treatments:
-            faults.append(
-                "not identified: the instruments move some treatment, or some mix of treatments, no more than chance "
-                f"would (p = {diagnostics['rank_p']:.2g}). Each treatment needs an instrument of its own."
-            )
-        weak = weakness(min(value for name, value in diagnostics.items() if name.endswith("_f")))
-        return not faults, faults + weak * self.unique, diagnostics
+        """Whether the model is identified, the flags, and the diagnostics."""
+        faults = self.strength.faults()
+        return not faults, faults + self.strength.weakness() * self.unique, self.strength.diagnostics()
 
     def _effective_f(self) -> float:
-        """Montiel Olea and Pflueger (2013). It allows for uneven variance and for clusters."""
-        size, moments = len(self.zz), self.zx @ self.weakest
-        inverse, shared = (root.unwhiten(root.whiten(np.eye(size)), size) for root in (self.z_root, self.shared))
-        spread, _ = self._score_covariance(self.weakest, inverse @ moments, 0.0)
-        noise = float(((inverse - shared) * spread[:-1, :-1]).sum())
-        return min(float(moments @ (inverse - shared) @ moments) / max(noise, 1e-300), 1e15)
-
-    def _covariance(self) -> tuple[np.ndarray, np.ndarray | None, int]:
-        x, layout = self.totals.x, self.totals.layout
-        spread, clusters = self._score_covariance(self.theta, np.zeros(len(self.zz)), 1.0)
-        slopes = np.pad(x.scale.numpy()[:, None] * self.weights, ((0, 0), (0, 1)))
-        intercept = -(x.mean.numpy() + layout.shift) @ slopes
-        intercept[-1] = layout.intercept
-        influence = np.vstack([slopes, intercept])
-        half = (torch.from_numpy(influence) @ torch.from_numpy(spread)).numpy()
-        errors = np.sqrt(np.einsum("kz,kz->k", half, influence).clip(min=0))
-        return errors, half @ influence.T if len(half) <= FEW_COLUMNS else None, clusters
-
-    def _score_covariance(self, on_x: np.ndarray, on_z: np.ndarray, on_y: float) -> tuple[np.ndarray, int]:
-        """Of the mean of [z, 1] (x on_x - z on_z - y on_y), and the number of clusters, or 0 for none."""
-        totals, z = self.totals, self.totals.z
-        x_part, z_part = totals.x.lift(torch.from_numpy(on_x)), z.lift(torch.from_numpy(on_z))
-        x_part[-1] += on_y * totals.y_mean
-        squares, by_cluster = np.zeros(()), None
-        for part in self.shards.map(partial(_scores, x_part, z_part if on_z.any() else None, on_y)):
-            if isinstance(part, np.ndarray):
-                squares = squares + part
-            else:
-                by_cluster = part if by_cluster is None else _padded(by_cluster, part) + _padded(part, by_cluster)
-        sums = np.asarray(squares if by_cluster is None else (by_cluster.T @ by_cluster).toarray()) / totals.weight**2
-        for _ in range(2):
-            sums[:-1] = (sums[:-1] - np.outer(z.mean.numpy(), sums[-1])) * z.scale.numpy()[:, None]
-            sums = sums.T
-        return sums, 0 if by_cluster is None else by_cluster.shape[0]
+        """Montiel Olea and Pflueger's (2013), for the weakest mix of treatments."""
+        moments, white = self.zx @ self.weakest, self.instruments
+        ways = self.scores(self.weakest, on_z=self.z_root.solve(moments)).ways
+        traces = [float((white * (way[:-1, :-1] @ white)).sum()) for way in ways]
+        noise = max(*traces[:2], sum(traces[:2]) - sum(traces[2:]), 1e-300)
+        return min(float(np.square(moments @ white).sum()) / noise, 1e15)
 
 
 def _correlations(means: Tensor, left: Standard, right: Standard) -> np.ndarray:
@@ -197,6 +223,11 @@ def _correlations(means: Tensor, left: Standard, right: Standard) -> np.ndarray:
 
 def _cross_products(rows: Rows) -> tuple[Tensor, Tensor]:
     return rows.z.products(rows.x, rows.weight), rows.z.transposed_times(rows.weight * rows.y)
+
+
+def _outcome_products(rows: Rows) -> tuple[Tensor, float]:
+    weighted = rows.weight * rows.y
+    return rows.x.transposed_times(weighted), float(weighted @ rows.y)
 
 
 def _own_products(every: int, rows: Rows) -> list[Tensor]:
@@ -209,21 +240,3 @@ def _own_products(every: int, rows: Rows) -> list[Tensor]:
         *(s.transposed_times(weight) for s in sides),
         weight.sum(),
     ]
-
-
-def _scores(on_x: Tensor, on_z: Tensor | None, on_y: float, rows: Rows) -> Any:
-    """The scores' sum of outer products, or their sparse sums by cluster."""
-    scores = rows.x.times(on_x).sub_(rows.y, alpha=on_y)
-    scores = (scores if on_z is None else scores - rows.z.times(on_z)) * rows.weight
-    if rows.cluster is None:
-        squares = scores.square()
-        sums = np.pad(rows.z.products(rows.z, squares).numpy(), (0, 1))
-        sums[-1] = sums[:, -1] = rows.z.transposed_times(squares).numpy()
-        return sums
-    members = scipy.sparse.csr_array((scores.numpy(), (rows.cluster.numpy(), np.arange(len(scores)))))
-    return scipy.sparse.hstack([members @ rows.z.to_scipy(), scipy.sparse.csr_array(members.sum(1)[:, None])], "csr")
-
-
-def _padded(matrix: Any, other: Any) -> Any:
-    matrix.resize(max(matrix.shape[0], other.shape[0]), matrix.shape[1])
-    return matrix

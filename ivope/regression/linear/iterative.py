@@ -1,18 +1,17 @@
 """A linear regression by one of the iterative solvers, stopped by a bound on its distance from the minimiser."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.sparse
 import torch
 
-from ivope import progress
 from ivope.errors import InputError
-from ivope.iv import Epoch, Iterative, PairLoss, Rows, Rowwise, Shards, Sketch, Sparse, dot, sketch_rows
-from ivope.regression.answer import Answer, Linear, counting_faults
+from ivope.iv import Epoch, Iterative, PairLoss, Rows, Rowwise, Shards, Sketch, Sparse, Standard, dot, sketch_rows
+from ivope.regression.answer import Answer, Linear
 from ivope.regression.data.encoding import joined
 from ivope.regression.linear.totals import Totals
 
@@ -23,6 +22,10 @@ SKETCH_ENTRIES = 4 * 10**7
 CHEAP_ENTRIES = 10**7
 # The flattest directions are the last that moves find, so the least curvature seen is cut to this share.
 UNSEEN_FLATNESS = 1 / 10
+NO_MINIMUM = (
+    "weak instruments: the jackknife loss has no minimum, so the plain one was used, which leans towards plain "
+    "regression. Use stronger or fewer instruments, or more rows."
+)
 
 
 def ridge_of(method: Iterative, totals: Totals) -> float:
@@ -31,54 +34,88 @@ def ridge_of(method: Iterative, totals: Totals) -> float:
     return method.ridge or needed * int(totals.x.live.sum()) / totals.effective_rows
 
 
-def path(
-    method: Iterative, totals: Totals, shards: Shards, seed: int, device: torch.device
-) -> Iterator[tuple[Epoch, Linear]]:
-    """Endless epochs, each with its coefficients."""
+def jackknife_share(method: Iterative, totals: Totals) -> float:
+    """By default what removes the bias of the spare instruments, to second order (Nagar 1959)."""
     if single_pairs(method):
-        yield from _single_pair_path(method, totals, shards, seed)
-        return
-    if isinstance(method, Rowwise) or not in_memory(shards):  # their steps follow one another, or wait for the disk
-        device = torch.device("cpu")
+        return 0.0
+    spare = max(totals.instruments - totals.treatments - 1, 0)
+    return spare / int(totals.z.live.sum()) if method.jackknife_share is None else method.jackknife_share
+
+
+def loss_of(method: Iterative, totals: Totals, shards: Shards, device: torch.device) -> PairLoss:
     if device.type != "cpu":
         shards = Shards([_moved(rows, device) for rows in shards.pieces if isinstance(rows, Rows)])
     loss = PairLoss(shards, totals.x.to(device), totals.z.to(device), totals.weight, ridge_of(method, totals))
-    generator = method.generator(seed, device)
-    for epoch in method.descent(loss, lambda: _sketch(loss, totals, generator), generator):
-        yield epoch, Linear.of(totals, epoch.theta.cpu().numpy())
+    share = jackknife_share(method, totals)
+    return loss.without_own_pairs(share, totals.y_mean) if share else loss
 
 
-def solve(method: Iterative, totals: Totals, shards: Shards, seed: int, device: torch.device) -> Answer:
-    most = method.epochs or (SINGLE_PAIR_EPOCHS if single_pairs(method) else EPOCHS)
-    ridge, curve = 0.0 if single_pairs(method) else ridge_of(method, totals), []
-    goal, variance = method.tolerance * min(1, totals.entries / CHEAP_ENTRIES), math.inf
-    with progress.stage(f"{method.name} steps") as advance:
-        for epoch, linear in itertools.islice(path(method, totals, shards, seed, device), most + 1):  # noqa: B007
-            curve.append(epoch.loss)
-            advance(1)
-            distance = _distance(epoch, totals, ridge, variance)
-            stalled = len(curve) > 10 and curve[-1] >= curve[-11] and not single_pairs(method)
-            if distance <= goal or stalled or len(curve) > most:
-                variance = epoch.variance()
-                distance = _distance(epoch, totals, ridge, variance)
-            if distance <= goal or stalled:
-                break
-    converged, flags = distance <= method.tolerance, counting_faults(totals)
+@dataclass(frozen=True, eq=False)
+class Solved:
+    """`method` has the settings that were used in the end, and `epoch` is its last."""
+
+    method: Iterative
+    epoch: Epoch
+    answer: Answer
+
+
+def solve(
+    method: Iterative,
+    totals: Totals,
+    shards: Shards,
+    seed: int,
+    device: torch.device,
+    watch: Callable[[Linear], bool] | None = None,
+) -> Solved:
+    """`watch` is shown each epoch's line, and then it alone says when to stop."""
+    single = single_pairs(method)
+    if single or isinstance(method, Rowwise) or not shards.in_memory:  # steps follow one another, or wait for the disk
+        device = torch.device("cpu")
+    own, line = totals, totals.line
+    if single:
+        own, shards, line = _uncentred(method, totals, shards)
+    loss, generator = loss_of(method, own, shards, device), method.generator(seed, device)
+    loss = replace(loss, ridge=0.0) if single else loss
+    most = method.epochs or (SINGLE_PAIR_EPOCHS if single else EPOCHS)
+    goal, variance, distance = method.tolerance * min(1, totals.entries / CHEAP_ENTRIES), math.inf, math.inf
+
+    def stop(epoch: Epoch, curve: list[float]) -> bool:
+        nonlocal variance, distance
+        if watch:
+            return watch(line(epoch.theta.cpu().numpy()))
+        if loss.jackknife and epoch.flattest < 0:
+            return True
+        distance = _distance(epoch, totals, loss, variance)
+        stalled = len(curve) > 10 and curve[-1] >= curve[-11] and not single
+        if distance <= goal or stalled or len(curve) > most:
+            variance = epoch.variance()
+            distance = _distance(epoch, totals, loss, variance)
+        return distance <= goal or stalled
+
+    epoch, curve = method.minimise(loss, partial(_sketch, loss, own, generator), generator, most, stop)
+    if loss.jackknife and epoch.flattest < 0:
+        plain = solve(replace(method, jackknife_share=0.0), totals, shards, seed, device, watch)
+        return replace(plain, answer=replace(plain.answer, flags=[*plain.answer.flags, NO_MINIMUM]))
+    converged, flags = distance <= method.tolerance, totals.counting_faults()
     identified = False if flags else None
     if not converged:
         flags.append(
             f"did not converge in {len(curve) - 1} epochs. Raise {type(method).__name__}'s epochs, give it a ridge, "
             "or use 2sls; slow progress can mean that the instruments are weak."
         )
-    diagnostics = {"epochs": len(curve) - 1, "distance": distance, "ridge": ridge}
-    return Answer(linear, flags, [], diagnostics, curve, converged, identified)
+    diagnostics = {"epochs": len(curve) - 1, "distance": distance, "ridge": loss.ridge}
+    diagnostics["jackknife_share"] = jackknife_share(method, totals)
+    function = line(epoch.theta.cpu().numpy())
+    return Solved(method, epoch, Answer(function, flags, [], diagnostics, curve, converged, identified))
 
 
-def _distance(epoch: Epoch, totals: Totals, ridge: float, variance: float) -> float:
+def _distance(epoch: Epoch, totals: Totals, loss: PairLoss, variance: float) -> float:
     """The greater of the distance to the minimiser over its norm, and a fifth of that distance in standard errors."""
+    ridge = loss.ridge
     # A direction flatter than this is one that chance could have made, and so is not identified anyway.
     least_curvature = ridge + max(totals.instruments - totals.treatments, 1) / totals.effective_rows
-    excess = min(epoch.loss, dot(epoch.gradient, epoch.gradient) / min(least_curvature, epoch.flattest or math.inf))
+    excess = dot(epoch.gradient, epoch.gradient) / min(least_curvature, epoch.flattest or math.inf)
+    excess = excess if loss.jackknife else min(excess, epoch.loss)  # only the plain loss is never negative
     if not (size := dot(epoch.theta, epoch.theta)):
         return math.inf if excess else 0.0
     flattest = epoch.flattest * UNSEEN_FLATNESS if 0 < epoch.flattest < math.inf else least_curvature
@@ -90,10 +127,6 @@ def _distance(epoch: Epoch, totals: Totals, ridge: float, variance: float) -> fl
 
 def single_pairs(method: Iterative) -> bool:
     return getattr(method, "sampler", "batches") != "batches"
-
-
-def in_memory(shards: Shards) -> bool:
-    return all(isinstance(piece, Rows) for piece in shards.pieces)
 
 
 def _moved(rows: Rows, device: torch.device) -> Rows:
@@ -114,16 +147,19 @@ def _sketch(loss: PairLoss, totals: Totals, generator: torch.Generator) -> Sketc
     return Sketch.of(loss, sample, sum(sizes), generator)
 
 
-def _single_pair_path(method: Iterative, totals: Totals, shards: Shards, seed: int) -> Iterator[tuple[Epoch, Linear]]:
-    """As in the paper, columns are not centred, and the intercept is a column of ones in both x and z."""
+def _uncentred(method: Iterative, totals: Totals, shards: Shards) -> tuple[Totals, Shards, Callable[..., Linear]]:
+    """For single pairs, as in the paper: columns are not centred, and the intercept is a column of ones in x and z."""
     rows, layout = shards.pieces[0], totals.layout
     if not isinstance(rows, Rows) or method.ridge:
         raise InputError("the instrument and uniform samplers need rows in memory and take no ridge; use the default")
     ones = np.full((len(rows.y), 1), layout.intercept, np.float32)
     x, z = (Sparse.of(joined([side.to_scipy(), ones])) for side in (rows.x, rows.z))
     shards = Shards([rows._replace(x=x, z=z)])
-    own, generator = Totals.of(replace(layout, intercept=False), shards), method.generator(seed, torch.device("cpu"))
-    loss = PairLoss(shards, own.x, own.z, own.weight)
-    for epoch in method.descent(loss, lambda: _sketch(loss, own, generator), generator):
-        coef = (epoch.theta * own.x.scale).numpy()
-        yield epoch, Linear(coef[:-1], float(coef[-1] + layout.y_shift - layout.shift @ coef[:-1]))
+    own = Totals.of(replace(layout, intercept=False), shards)
+    as_given = Standard(totals.x.zeros(), totals.x.zeros() + 1)
+
+    def line(theta: np.ndarray) -> Linear:
+        coef = theta * own.x.scale.numpy()
+        return replace(totals, x=as_given, y_mean=float(coef[-1])).line(coef[:-1])
+
+    return own, shards, line
