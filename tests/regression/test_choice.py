@@ -80,7 +80,7 @@ def test_a_curve_has_an_average_effect_and_a_band_that_no_penalty_shrinks(estima
     fit = ivope.Regression.load(tmp_path / "fit")
     effect, band = fit.average_effect, pd.DataFrame(fit.band)
     assert effect.low < 1 < effect.high < effect.low + 0.5  # plain regression gives 1.4
-    assert (band.x**2 / 2).between(band.low - 0.15, band.high + 0.15).all() and band.high[9] < band.low[9] + 1.5
+    assert (band.x**2 / 2).between(band.low, band.high).mean() > 0.8 and band.high[9] < band.low[9] + 1.5
     assert np.polyfit(band.x, band.line, 1)[0] == pytest.approx(np.cov(z, x**2 / 2 + hidden)[0, 1] / np.cov(z, x)[0, 1])
     assert "A straight line gives" in str(fit) and "effect of x" in fit._repr_html_()
 

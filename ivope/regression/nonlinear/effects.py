@@ -24,6 +24,7 @@ from ivope.regression.nonlinear.sieve import FirstStage, Sieve
 MOST_ROWS = 200_000
 BAND_ROWS = 5000
 BAND_SHARES = np.arange(1, 20) / 20
+TAIL_SHARES = 0, 0.002, 0.01, 0.025, 0.975, 0.99, 0.998, 1
 # A slope is taken over this many standard deviations to each side.
 STEP = 0.1
 MOST_VARYING = 12
@@ -104,26 +105,29 @@ def _effect(line: Linear, gradient: np.ndarray, slopes: np.ndarray, shares: np.n
 def _band(
     inputs: Inputs, function: Callable[..., np.ndarray], sieve: Sieve, straight: Linear
 ) -> list[dict[str, float]]:
-    """At each point it holds the fit's own curve, and the corrected curve's 95% interval."""
-    matrix, line, count = dense(inputs.beside_covariates(inputs.x)).astype(float), sieve.line, len(sieve.terms)
-    grid = np.unique(np.quantile(matrix[:, 0], BAND_SHARES, method="nearest"))
-    grid = grid if len(grid) > 1 else np.array([matrix[:, 0].min(), matrix[:, 0].max()])
-    means = np.average(matrix, 0, inputs.weight)
+    """Each point spans the fit's own curve and two 95% intervals: of that curve as corrected, and of the sieve's own.
+
+    The first holds where the fit's error is smooth, and the second where the truth is.
+    """
+    matrix, weight = dense(inputs.beside_covariates(inputs.x)).astype(float), inputs.weight
+    shown = np.unique(np.quantile(matrix[:, 0], BAND_SHARES, method="nearest"))
+    grid = np.union1d(shown, np.quantile(matrix[:, 0], TAIL_SHARES, method="nearest"))
+    shown = np.isin(grid, shown) if len(shown) > 1 else np.ones(len(grid), bool)
     some = matrix[spread_rows(len(matrix), BAND_ROWS)]
-    if np.ptp(inputs.weight):
-        some = matrix[
-            np.searchsorted(np.cumsum(inputs.weight), np.arange(0.5, BAND_ROWS) * inputs.weight.sum() / BAND_ROWS)
-        ]
-    points = []
-    for x, value in zip(grid, mean_curve(function, some, 0, grid), strict=True):
-        terms = t.evaluated(sieve.terms, np.c_[np.full(len(some), x), some[:, 1:]]).mean(0)
-        gradient = np.r_[terms, sieve.means[count:], 1]
-        corrected = value + gradient @ np.r_[line.coef, line.intercept]
-        variance = math.nan if line.covariance is None else max(gradient @ line.covariance @ gradient, 0)
-        reach = critical_value(0.95, line.freedom) * math.sqrt(variance)
-        low, high = np.minimum(corrected - reach, value), np.maximum(corrected + reach, value)
-        on_line = straight.intercept + np.r_[x, means[1:]][: len(straight.coef)] @ straight.coef
-        points.append(
-            dict(zip(("x", "value", "low", "high", "line"), map(float, (x, value, low, high, on_line)), strict=True))
-        )
-    return points
+    if np.ptp(weight):
+        some = matrix[np.searchsorted(np.cumsum(weight), np.arange(0.5, BAND_ROWS) * weight.sum() / BAND_ROWS)]
+    curve = mean_curve(function, some, 0, grid)
+    smooth = sieve.refit(sieve.inputs.y + np.interp(matrix[:, 0], grid, curve))
+    grid, curve = grid[shown], curve[shown]
+
+    others = np.average(sieve.inputs.beside_covariates(sieve.inputs.x), 0, weight)[len(sieve.terms) :]
+    terms = [t.evaluated(sieve.terms, np.c_[np.full(len(some), x), some[:, 1:]]).mean(0) for x in grid]
+    gradients, ends = np.array([np.r_[own, others, 1] for own in terms]), [curve]
+    for start, line in (curve, sieve.line), (0, smooth):
+        variance = math.nan if line.covariance is None else (gradients @ line.covariance * gradients).sum(1).clip(0)
+        reach = critical_value(0.95, line.freedom) * np.sqrt(variance)
+        ends += [start + gradients @ np.r_[line.coef, line.intercept] + sign * reach for sign in (-1, 1)]
+    means = np.average(matrix, 0, weight)[: len(straight.coef)]
+    on_line = straight.intercept + means @ straight.coef + (grid - means[0]) * straight.coef[0]
+    points = np.column_stack([grid, curve, np.min(ends, 0), np.max(ends, 0), on_line]).tolist()
+    return [dict(zip(("x", "value", "low", "high", "line"), point, strict=True)) for point in points]

@@ -45,13 +45,13 @@ class FirstStage:
 class Sieve:
     """`line` has coefficients for the `terms` of x beside the covariates, then for the `controls`, then for others.
 
-    `means` are those of all its columns.
+    `inputs` hold all those columns, and their instruments.
     """
 
     terms: np.ndarray
     controls: np.ndarray
     line: Linear
-    means: np.ndarray
+    inputs: Inputs
 
     @classmethod
     def of(cls, inputs: Inputs, first: FirstStage, y: np.ndarray, varying: list[t.Factor], correction: str) -> "Sieve":
@@ -75,18 +75,26 @@ class Sieve:
                 terms, shared = np.concatenate([own[:degree], products[:count]]), bent if degree > 1 else plain
                 x = t.evaluated(terms, matrix)
                 z = np.hstack([powers if degree > 1 else first.instruments, crossed[:, :count]])
-                problem = Line.of(inputs.having(x=x, z=z, y=y, covariates=shared if shared.size else None))
-                stage = TwoStage(problem.totals, problem.shards)
+                posed = inputs.having(x=x, z=z, y=y, covariates=shared if shared.size else None)
+                stage = _stage(posed)
                 if len(terms) == 1 or (stage.unique and stage.strength.f >= LEAST_F):
                     method = inference.unbiased_method(stage) if degree == 1 else TwoSLS()
                     line = inference.answer(method, stage, correction, cautious=True).function
-                    return cls(terms, t.moved(controls, 1), line, np.average(np.c_[x, shared], 0, inputs.weight))
+                    return cls(terms, t.moved(controls, 1), line, posed)
         raise AssertionError("the last candidate is always taken")
+
+    def refit(self, y: np.ndarray) -> Linear:
+        return inference.answer(TwoSLS(), _stage(self.inputs.having(y=y)), "auto").function  # type: ignore[no-any-return]
 
     def expansion(self) -> t.Expansion:
         """The fitted function, for a treatment of two values, which has no other columns."""
         terms = np.concatenate([self.terms, self.controls, t.singles([t.NO_FACTOR])])
         return t.Expansion(terms, np.r_[self.line.coef, self.line.intercept])
+
+
+def _stage(inputs: Inputs) -> TwoStage:
+    problem = Line.of(inputs)
+    return TwoStage(problem.totals, problem.shards)
 
 
 def _powers(matrix: np.ndarray, count: int) -> np.ndarray:
