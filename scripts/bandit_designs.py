@@ -148,7 +148,7 @@ LEARNERS = {
     "tree of depth 3": partial(DecisionTreeRegressor, max_depth=3, min_samples_leaf=30),
     "forest": partial(RandomForestRegressor, 10, min_samples_leaf=5, max_features=0.4, random_state=0),
     "boosted trees": partial(HistGradientBoostingRegressor, max_iter=20),
-    "network": partial(MLPRegressor, 32, solver="lbfgs", max_iter=60, random_state=0),
+    "network": partial(MLPRegressor, hidden_layer_sizes=32, solver="lbfgs", max_iter=60, random_state=0),
 }
 
 

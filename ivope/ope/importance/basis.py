@@ -94,7 +94,7 @@ class Basis:
 
 
 def by_action(y: np.ndarray, action: np.ndarray, count: int) -> np.ndarray:
-    """A target `[n, 1 + A]` for `Basis.linear`: y, and y under each action, scaled so that the two are equally noisy."""
+    """A target `[n, 1 + A]` for `Basis.linear`: y, and y under each action, scaled to be equally noisy."""
     target, centred = np.zeros((len(y), 1 + count), np.float32), (y - y.mean()) / (y.std() or 1)
     target[:, 0] = centred
     target[np.arange(len(y)), 1 + action] = centred * np.sqrt(len(y) / np.bincount(action)[action]) / count**0.25

@@ -1,7 +1,7 @@
 """A cross-fitted model of the logging policy: a mixture of simple models, weighted by held-out likelihood."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from ivope.ope.importance.trees import boosted
 
 FOLDS = 3
 MOST_ROWS = 30_000
+MOST_NUMBERS = 1_000_000
 MOST_FEATURES = 256
 MOST_COEFFICIENTS = 2500
 MOST_TREES = 120  # in a fold, over all the actions
@@ -48,7 +49,10 @@ class Behaviour:
         if log.propensity is not None:
             return log.propensity
         if log.n_actions is None:
-            return _density(log.action - self.held_out(np.arange(len(log))))
+            deviation = log.action - self.held_out(np.arange(len(log)))
+            size = Behaviour(replace(log, action=np.abs(deviation)), self.seed).held_out(np.arange(len(log)))
+            size = np.maximum(size, 0.1 * np.abs(deviation).mean(0, dtype=np.float64) + 1e-12)
+            return _density(deviation / size) / size.prod(1)
         parts = [np.arange(len(log))[part] for part in chunks(len(log), log.n_actions // 8)]
         chances = [self.held_out(rows)[np.arange(len(rows)), log.action[rows]] for rows in parts]
         return np.concatenate(chances, dtype=np.float64).clip(min=LEAST_CHANCE)
@@ -74,7 +78,8 @@ class Behaviour:
 
     @cached_property
     def _folds(self) -> Folds:
-        return Folds.of(self.log.episode, FOLDS, MOST_ROWS, self.seed)
+        most = int(np.clip(MOST_NUMBERS // max(self.log.layout.features.sum(), 1), MOST_ROWS // 4, MOST_ROWS))
+        return Folds.of(self.log.episode, FOLDS, most, self.seed)
 
     @cached_property
     def _mixture(self) -> list[tuple[float, Member]]:
@@ -121,8 +126,9 @@ def _chance_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, count
         return members
     rate = float(np.clip(6 / rounds, 0.4, 0.7))
     settings = {"objective": "multiclass", "num_class": count, "learning_rate": rate, "max_delta_step": 3.0}
+    bins = 255 if x.shape[1] <= 32 else 31
     # Trees that need evidence for each split are less noisy, but miss what shows only after two.
-    grow = partial(boosted, x, levels, action, splits, rounds, num_leaves=8, max_bin=255, **settings)
+    grow = partial(boosted, x, levels, action, splits, rounds, num_leaves=8, max_bin=bins, **settings)
     return [*members, grow(), grow(min_gain_to_split=6.0)]
 
 
@@ -157,7 +163,7 @@ def _mean_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, folds: 
 
 
 def _density(deviation: np.ndarray) -> np.ndarray:
-    """A kernel estimate of the density `[n]` of deviations `[n, k]` from the mean action, taken as independent."""
+    """A kernel estimate of the density `[n]` of scaled deviations `[n, k]`, whose parts are taken as independent."""
     density = np.ones(len(deviation))
     for part in deviation.T.astype(np.float64):
         counts, edges = np.histogram(part, 1024)

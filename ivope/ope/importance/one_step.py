@@ -81,7 +81,11 @@ def find(study: Study) -> Finding:
     found = Correction.of(known.ratio, shares, informed, known.scale, known.advantage)
     direct, spread = float(shares @ informed.values), _spread(shares, informed, found, log.reward)
     low, high = spread.around(direct + found.whole)
-    ends = direct + found.shrunk, low - informed.doubt, high + informed.doubt
+    ends = direct + found.shrunk, low, high
+    if log.n_actions is None:  # a kernel finds only part of a local error, and trees only part of a step
+        stepped = abs(direct - shares @ known.plain.values) > 3 * found.error
+        down, up = (informed.doubt + max(side * found.whole, 0) / 2 for side in (-1, 1))
+        ends = direct + (found.whole if stepped else found.shrunk), low - down, high + up
     value, low, high = _less_luck(*ends, known, shares, found, spread.deviation)
 
     ratio = known.ratio * counted / np.mean(log.weight * counted)

@@ -30,7 +30,7 @@ ROUGH = 0.08  # a policy that changes fewer of its actions may just lie along a 
 SHAKE = 0.02  # of a column's ranks
 SHAKES = 3
 GREEDY = 0.85
-TESTED_ROWS = 50_000
+TESTED_NUMBERS = 2_500_000
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ def optimism(study: Study, plain: Modelled, found: Correction, advantage: float,
         simple *= max(simple / (sign * advantage), 0.3)
     if gain <= found.error:
         return Optimism(simple)
-    if gain > 3 * found.error:
-        rows, rng = spread_rows(len(log), TESTED_ROWS if log.n_actions else len(log)), np.random.default_rng(study.seed)
+    if gain > LOST * found.error:
+        most = int(np.clip(TESTED_NUMBERS // log.obs.shape[1], 20_000, 100_000))
+        rows, rng = spread_rows(len(log), most if log.n_actions else len(log)), np.random.default_rng(study.seed)
 
         def loses(chosen: np.ndarray | None, share: float | None = None) -> bool:
             """Whether the gain goes when the policy acts so at `rows`.
@@ -101,7 +102,7 @@ def _shaken(study: Study, rows: np.ndarray, rng: np.random.Generator) -> np.ndar
         return None
     obs, last, chances = log.obs[rows], len(rows) - 1, np.zeros(len(rows))
     numbers = log.layout.features & (log.layout.levels == 0) & (Cells.of(states(log, rows)) is None)
-    order = np.argsort(obs[:, numbers], axis=0, kind="stable")
+    order = np.argsort(obs[:, numbers], axis=0)
     ranked, rank = np.take_along_axis(obs[:, numbers], order, 0), np.argsort(order, axis=0)
     few = np.count_nonzero(np.diff(ranked, axis=0), axis=0) < 10  # flags and codes stay as they are
     for _ in range(SHAKES):
