@@ -51,9 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     extras = parser.add_argument_group("more columns, or info entries", "Read only when named.")
     for field, meaning in EXTRAS.items():
-        several = {"type": _list, "action": "extend", "metavar": "A,B"} if field in ("outcomes", "keep") else {}
+        several = field in ("outcomes", "keep")
         flag = "--outcome" if field == "outcomes" else f"--{field}"
-        extras.add_argument(flag, dest=f"{field}_column", help=meaning, **{"metavar": "NAME"} | several)  # type: ignore[arg-type]
+        extras.add_argument(
+            flag,
+            dest=f"{field}_column",
+            help=meaning,
+            metavar="A,B" if several else "NAME",
+            type=_list if several else str,
+            action="extend" if several else "store",
+        )
 
 
 def add_text_arguments(group: argparse._ArgumentGroup) -> None:

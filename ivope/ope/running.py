@@ -125,4 +125,6 @@ def _task(
 def _rebuilt(data: Transitions, returns: Return, labels: Labels | None, seed: int, device: torch.device) -> Shared:
     """The caller's log. It counted the actions from all the policies, and a worker sees only some."""
     log = Log.of(data, [], returns)
-    return Shared(dataclasses.replace(log, labels=labels, n_actions=labels and len(labels.names)), seed, device)
+    return Shared(
+        dataclasses.replace(log, labels=labels, n_actions=len(labels.names) if labels else None), seed, device
+    )

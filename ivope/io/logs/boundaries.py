@@ -85,7 +85,7 @@ def _offset_of_resets(steps: Steps, ruler: Ruler, ends: np.ndarray, ordinary: np
     """-1 or 1 if the resets follow the rows before or after `ends`; else 0."""
     offsets = np.array([0, -1, 1, -2, 2])
     rows = (offsets[:, None] + ends).ravel()
-    always = restarts(ruler, rows).reshape(len(offsets), -1).all(1)
+    always = restarts(ruler, rows).reshape(len(offsets), -1).min(1)
     if always[0]:
         return 0
     for sign in signs(steps, ruler, ordinary):

@@ -54,8 +54,8 @@ def _actions(name: str, column: Any, categorical: bool) -> dict[str, Any]:
     if not categorical and max(folded.values(), default=0) > 1:
         twins = [label for label in labels if folded[_folded(label)] > 1]
         raise InputError(
-            f"{name!r} holds {listed(twins)}, which differ only in letter case or spacing; use one spelling, or name the column "
-            f"in {spelled('categorical')} if they are different actions"
+            f"{name!r} holds {listed(twins)}, which differ only in letter case or spacing; use one spelling, or name "
+            f"the column in {spelled('categorical')} if they are different actions"
         )
     return {"action": action, "action_labels": labels, "more_actions": True}
 

@@ -73,7 +73,7 @@ class Steps:
 
     @classmethod
     def of(cls, data: Transitions) -> "Steps":
-        arguments = data.arguments() | {"notes": list(data.notes)}
+        arguments: dict[str, Any] = data.arguments() | {"notes": list(data.notes)}
         return cls(**arguments, more_actions=not data.n_actions_declared, own=True)
 
     def declare_actions(self, space: Any) -> None:

@@ -1,6 +1,6 @@
 """Tables as logs: text and Parquet files, Arrow tables, and pandas and Polars frames."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +76,11 @@ def read_frame(frame: Any, options: Options) -> Steps:
     nested = {name for name in _used(plan) if columns[name].dtype == object and _holds_arrays(columns[name])}
     table = {name: to_arrow(columns[name]) for name in _used(plan) if name not in nested}
     types = {name: column.type for name, column in table.items()}
-    return _Columns(types, table.__getitem__, plan, options, None, lists=lambda name: list(columns[name])).steps(
-        available
-    )
+    reader = _Columns(types, table.__getitem__, plan, options, None, lists=lambda name: list(columns[name]))
+    steps = reader.steps(available)
+    steps.schema = steps.schema and steps.schema.with_gaps_of(frame)
+    steps.kept = steps.kept and replace(steps.kept, schema=steps.kept.schema.with_gaps_of(frame))
+    return steps
 
 
 def _holds_arrays(column: Any) -> bool:

@@ -8,7 +8,8 @@ from ivope.errors import InputError
 from ivope.io.policies.graphs import Graph
 from ivope.io.policies.normalisation import Statistics
 from ivope.ope.data.observations import Observations
-from ivope.ope.data.policies import Act, Declared, as_numbers, takes_rng
+from ivope.ope.data.outputs import as_numbers
+from ivope.ope.data.policies import Act, Declared, takes_rng
 from ivope.ope.data.transitions import Transitions
 
 

@@ -16,7 +16,8 @@ from ivope.io.policies.normalisation import Statistics
 from ivope.io.policies.torch_modules import evaluating
 from ivope.io.policies.training_trace import TrainingTrace, find_statistics, missing_statistics
 from ivope.ope.data.observations import Observations, count, parts
-from ivope.ope.data.policies import Act, Declared, as_numbers, draw_actions, epsilon_greedy, observation_shape
+from ivope.ope.data.outputs import as_numbers
+from ivope.ope.data.policies import Act, Declared, draw_actions, epsilon_greedy, observation_shape
 from ivope.ope.data.transitions import Transitions
 
 _MASK_KEYS = ("action_mask", "action_masks", "mask", "masks")

@@ -23,10 +23,10 @@ class SklearnPolicy(Declared):
         if stochastic and not hasattr(model, "predict_proba"):
             raise InputError(f"stochastic needs predict_proba, which this {type(model).__name__} lacks")
         self.model, self.stochastic, self.__name__ = model, stochastic, type(model).__name__
-        names = getattr(model, "feature_names_in_", None)
+        names = [str(name) for name in getattr(model, "feature_names_in_", ())]
         # LightGBM makes up names when it is fitted on an array.
-        unnamed = names is None or all(name == f"Column_{place}" for place, name in enumerate(names))
-        self._names = None if unnamed else [str(name) for name in names]
+        unnamed = all(name == f"Column_{place}" for place, name in enumerate(names))
+        self._names = None if unnamed else names
         self._labels: list[Any] = []
 
     def check(self, data: Transitions) -> None:

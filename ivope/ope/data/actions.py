@@ -67,7 +67,7 @@ def distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The sorted labels in `values` [n] or [n, k], and the position of each row's among them."""
     if values.ndim > 1:
         _, rows, codes = np.unique(fingerprints(values), return_index=True, return_inverse=True)
-        names = [tuple(row) for row in values[rows].astype(np.int64).tolist()]
+        names: list[Any] = [tuple(row) for row in values[rows].astype(np.int64).tolist()]
     else:
         import pandas as pd
 

@@ -71,9 +71,10 @@ class Log:
         labels = _actions_taken(data, layout, policies, [start_obs, next_obs[~terminated]])
         n_actions = None if labels is None else len(labels.names)
         _check_size(len(data), layout.size, n_actions or 1)
-        for policy in policies if layout.masked else ():
-            with suppress(PolicyFailed):
-                policy.check_allowed(obs, layout, labels)
+        if labels and layout.masked:
+            for policy in policies:
+                with suppress(PolicyFailed):
+                    policy.check_allowed(obs, layout, labels)
         segments, start_segment = np.zeros(0), None
         if data.start_segments is not None:
             segments, start_segment = np.unique(data.start_segments, return_inverse=True)

@@ -22,7 +22,8 @@ class Column:
     """How one column is encoded.
 
     Attributes:
-        dtype: that of NumPy for numbers, times and durations; else "text", "category" or "ordered".
+        dtype: that of NumPy for numbers, times and durations; else "text", "category", "ordered", or "object" for
+            text whose gaps are None.
         labels: what the codes stand for. None for a column of amounts.
         gaps: whether some value is missing.
         fill: the median amount, or the commonest code.
@@ -44,7 +45,7 @@ class Column:
         values = column.numbers(cells)
         missing = np.isnan(values) if values.dtype.kind == "f" else np.False_
         present = values[~missing] if missing.any() else values
-        fill, sample = 0.0, present[:: len(present) // 10_000 + 1].astype(float)
+        fill, sample = np.zeros(1)[0], present[:: len(present) // 10_000 + 1].astype(float)
         if len(sample):
             fill = np.bincount(sample.astype(int)).argmax() if column.labels else np.sort(sample)[len(sample) // 2]
         return replace(column, gaps=bool(missing.any()), fill=float(fill)), values
@@ -112,6 +113,8 @@ class Column:
     def _choices(self) -> Any:
         import pandas as pd
 
+        if self.dtype == "object":
+            return pd.Index([*(self.labels or ()), None], dtype=object)
         return pd.Index([*(self.labels or ()), *[np.nan] * self.gaps])
 
 
@@ -187,8 +190,19 @@ class Schema:
 
     @classmethod
     def of_document(cls, document: list[dict[str, Any]]) -> "Schema":
-        labelled = (each | {"labels": None if each["labels"] is None else tuple(each["labels"])} for each in document)
-        return cls(tuple(Column(**each) for each in labelled))
+        columns = (Column(**each) for each in document)
+        return cls(tuple(each if each.labels is None else replace(each, labels=tuple(each.labels)) for each in columns))
+
+    def with_gaps_of(self, frame: Any) -> "Schema":
+        """Notes which columns of a pandas frame write a gap as None, since a fitted encoder tells that from NaN."""
+
+        def has_none(column: Column) -> bool:
+            cells = (
+                frame.get(column.name) if column.dtype == "text" and column.gaps and hasattr(frame, "iloc") else None
+            )
+            return cells is not None and cells.iloc[cells.isna().argmax()] is None
+
+        return Schema(tuple(replace(each, dtype="object") if has_none(each) else each for each in self.columns))
 
     def document(self) -> list[dict[str, Any]]:
         return [asdict(column) for column in self.columns]
@@ -267,7 +281,7 @@ class Encoded:
         if len({len(column) for column in cells.values()}) != 1:
             raise InputError("kept must hold at least one column, and as many rows in each")
         schema, (values,) = Schema.fit(list(cells), ([column] for column in cells.values()), categorical)
-        return cls(schema, values)
+        return cls(schema.with_gaps_of(frame), values)
 
     def __len__(self) -> int:
         return len(self.values)

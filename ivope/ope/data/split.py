@@ -13,7 +13,11 @@ from ivope.ope.data.transitions import Transitions
 def split_episodes(data: Transitions, shares: float | Sequence[float], seed: int) -> list[Transitions]:
     """Random parts with these shares of the episodes. Episodes with one id stay together, and so do copies."""
     sizes = np.array([shares, 1 - float(shares)] if isinstance(shares, numbers.Real) else shares, object)
-    if sizes.ndim != 1 or len(sizes) < 2 or not all(isinstance(x, numbers.Real) and 0 < x < np.inf for x in sizes):
+    if (
+        sizes.ndim != 1
+        or len(sizes) < 2
+        or not all(isinstance(x, numbers.Real) and 0 < float(x) < np.inf for x in sizes)
+    ):
         raise InputError(f"shares is {shares!r}; give the first part's share, such as 0.7, or a positive size for each")
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise InputError(f"seed is {seed!r}; give a whole number from 0")

@@ -192,7 +192,8 @@ class Transitions:
     @cached_property
     def originals(self) -> np.ndarray:
         """For each run, the run that it is a copy of, or itself."""
-        others = [self.action, self.reward, self.terminated, self.outcomes, self.weight, self.propensity, self.allowed]
+        others: list[Any] = [self.action, self.reward, self.terminated, self.outcomes]
+        others += [self.weight, self.propensity, self.allowed]
         others.append(None if self.borrowed.any() or self.next_obs is self.obs else self.next_obs)
         others.append(None if self.kept is None else self.kept.values)
         return original_runs(self.runs, self.obs, [each for each in others if each is not None and len(each)])
@@ -261,7 +262,7 @@ class Transitions:
 
     def subset(self, rows: np.ndarray | slice, **changes: Any) -> "Transitions":
         """The log of these rows, with the same columns and actions."""
-        whole = self.arguments() | {"n_actions": self.n_actions}
+        whole: dict[str, Any] = self.arguments() | {"n_actions": self.n_actions}
         whole |= {name: take(whole[name], rows) for name in ROW_FIELDS if whole[name] is not None}
         if self.next_obs is self.obs:
             whole["next_obs"] = whole["obs"]
@@ -350,7 +351,7 @@ def _encoded(obs: Any, next_obs: Any) -> tuple[Schema, np.ndarray, np.ndarray]:
         raise InputError(f"obs has {len(before)} columns but next_obs has {len(after)}; they must have the same")
     following = [after[name] for name in before] if before.keys() == after.keys() else after.values()
     schema, (first, second) = Schema.fit(list(before), zip(before.values(), following, strict=True))
-    return schema, first, first if next_obs is obs else second
+    return schema.with_gaps_of(obs), first, first if next_obs is obs else second
 
 
 def _refuse_unseen(name: str, row: int) -> None:

@@ -61,6 +61,13 @@ def handed(data):
     return seen[-1]
 
 
+def assert_same_cells(found, table):
+    alike = (
+        f.assign(country=f.country.astype("string"), joined=f.joined.dt.as_unit("us")) for f in (found, table[OBS])
+    )
+    pd.testing.assert_frame_equal(*alike, check_dtype=False)
+
+
 def saved(suffix, write):
     return lambda frame, folder: write(frame, folder / f"log.{suffix}") or folder / f"log.{suffix}"
 
@@ -92,7 +99,7 @@ def test_a_policy_is_handed_the_original_columns(source, table, tmp_path):
     for each in (data, load(tmp_path / "again.npz")):
         assert each.action_labels == OFFERS
         assert np.isfinite(each.obs).all()
-        pd.testing.assert_frame_equal(handed(each).astype({"country": "str"}), table[OBS], check_dtype=False)
+        assert_same_cells(handed(each), table)
         for policy in (rule, "column:new"):
             np.testing.assert_array_equal(asked(each, policy), chances(table.new))
     assert data.layout.levels.tolist() == [0, 4, 0, 0, 0, 0, 3]
@@ -108,10 +115,12 @@ def test_a_table_of_numbers_hands_arrays(table):
 def test_times_keep_their_zone_and_gaps(table):
     times = pd.Series(pd.date_range("2019-11-24 00:01:03.979311", periods=300, freq="37h", tz="Asia/Tokyo"))
     table = table.assign(joined=times.where(table.member), member=table.member.astype(object).where(table.age > 30))
-    pd.testing.assert_frame_equal(handed(load(table, **OPTIONS)), table[OBS], check_dtype=False)
+    assert_same_cells(handed(load(table, **OPTIONS)), table)
 
 
-def test_scikit_learn_models_get_what_they_were_fitted_on(table):
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_scikit_learn_models_get_what_they_were_fitted_on(gap, table):
+    table["country"] = pd.Series([cell if isinstance(cell, str) else gap for cell in table.country], dtype=object)
     encode = make_column_transformer((OneHotEncoder(), ["country"]), (SimpleImputer(add_indicator=True), ["spend"]))
     pipeline = make_pipeline(encode, DecisionTreeClassifier()).fit(table[["spend", "country"]], table.new)
     np.testing.assert_array_equal(asked(load(table, **OPTIONS), pipeline), chances(table.new))
