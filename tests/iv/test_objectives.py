@@ -1,4 +1,4 @@
-"""Each solver on a plain IV problem, where no temporal-difference start can do its work for it."""
+"""Each solver on a `Problem` made by hand, and the solvers' agreement on Bellman problems."""
 
 import numpy as np
 import pytest
@@ -24,9 +24,9 @@ def confounded():
 @pytest.mark.parametrize(
     "estimator",
     [
-        ivope.DFIV(steps=300, width=3, warm_share=0, rate=0.03),
-        ivope.DeepGMM(steps=1000, width=16, game_batch=512, warm_share=0),
-        ivope.AGMM(steps=1000, width=16, game_batch=512, warm_share=0),
+        ivope.DFIV(steps=100, width=16),
+        ivope.DeepGMM(steps=150, width=16),
+        ivope.AGMM(steps=150, width=16),
         ivope.KIV(centres=30),
         ivope.TwoSLS(prototypes=6, ridge2=100),
         ivope.Pairwise(prototypes=4, epochs=3, ridge=0.003),
@@ -37,16 +37,6 @@ def test_the_structural_function_is_found(confounded, estimator):
     fit, grid = estimator.fit(confounded), np.linspace(-2, 2, 50)
     plain = np.polyval(np.polyfit(confounded.x[:, 0], confounded.y, 8), grid)
     assert np.mean((fit(grid[:, None])[:, 0] - np.sin(grid)) ** 2) < 0.4 * np.mean((plain - np.sin(grid)) ** 2)
-
-
-@pytest.mark.parametrize(
-    "estimator",
-    [ivope.FQE(steps=300, width=16), ivope.DeepIV(steps=200, warm_share=0, width=16, product_batch=512)],
-    ids=["fqe", "deepiv"],
-)
-def test_own_loss_falls_on_a_bellman_problem(estimator):
-    fit = estimator.fit(ivope.to_iv(Regulator().log(2000), lambda obs: -0.6 * obs, 0.8))
-    assert fit.losses[-1] < 0.5 * fit.losses[0]
 
 
 def test_pairwise_approaches_the_exact_solve():

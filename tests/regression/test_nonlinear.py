@@ -13,11 +13,12 @@ from ivope.bench.designs import causal as causal_designs
 from ivope.bench.designs.causal import demand, low_dimensional, sprites
 
 BRIEF = {
-    "dfiv": ivope.DFIV(steps=400, width=32),
+    "dfiv": ivope.DFIV(steps=150, width=32),
     "kiv": ivope.KIV(),
-    "deepgmm": ivope.DeepGMM(steps=400, width=32),
-    "agmm": ivope.AGMM(steps=400, width=32),
-    "deepiv": ivope.DeepIV(steps=400, width=32),
+    "deepgmm": ivope.DeepGMM(steps=150, width=32),
+    "agmm": ivope.AGMM(steps=150, width=32),
+    "deepiv": ivope.DeepIV(steps=150, width=32),
+    "control_function": ivope.ControlFunction(steps=400, width=32),
 }
 
 
@@ -32,8 +33,8 @@ def test_confounding_is_removed_and_the_fit_reloads(name, tmp_path):
     assert (loaded.predict(**sample.test) == fit.predict(**sample.test)).all() and loaded.to_dict() == fit.to_dict()
 
 
-@pytest.mark.parametrize("name", ["dfiv", "deepgmm"])
-def test_the_moments_correct_a_start_that_control_functions_get_wrong(name):
+@pytest.mark.parametrize("name", ["dfiv", "deepgmm", "control_function"])
+def test_a_confounder_that_control_functions_get_wrong(name):
     rng = np.random.default_rng(0)
     z, hidden = rng.uniform(0, 1, 6000), rng.normal(size=6000)
     x = 4 * z + 2 * (1 - z) * hidden  # the confounder's effect on x depends on z

@@ -20,6 +20,8 @@ class LeastSquares(NetworkEstimator):
     name: ClassVar[str] = "least_squares"
     usual_steps: ClassVar[int] = 750
 
+    treatment_network: torch.nn.Module | None = None
+
     def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
         setup, networks = _regression(self, setups), self.networks(setups, generator)
         no_controls = setup.scaled.y.new_zeros(len(setup.scaled), 0)
@@ -36,6 +38,8 @@ class ControlFunction(NetworkEstimator):
 
     name: ClassVar[str] = "control_function"
     usual_steps: ClassVar[int] = 750
+
+    treatment_network: torch.nn.Module | None = None
 
     def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
         setup, networks = _regression(self, setups), self.networks(setups, generator)

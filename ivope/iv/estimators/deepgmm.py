@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from ivope.iv.estimators.network import ObjectiveEstimator, closing_solve, ridge_regression
-from ivope.iv.features.learned import gated, with_gates
+from ivope.iv.features.learned import Structural, gated, with_gates
 from ivope.iv.fit import Fit
 from ivope.iv.scaled import batches
 from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.temporal import loss_curves
+from ivope.nn.networks import Networks
 from ivope.nn.optimizers import OptimisticAdam, Soap
 from ivope.numerics.threads import threads_for
 
 RATE = 0.03
+CRITIC_FEATURES = 64
 CRITIC_RIDGE = 1e-4
 
 
@@ -53,36 +55,42 @@ class DeepGMM(ObjectiveEstimator):
         return 0.5 * squares / squares.mean(-1, keepdim=True).clamp(min=1e-30) + 0.5
 
     def _fit(self, setups: Sequence[Setup], generator: torch.Generator) -> list[Fit]:
-        setup, (h, steps), losses = setups[0], self.started(setups, generator), []
-        layers, critic = (
-            [*h.layers, h.u],
-            with_gates(self.networks(setups, generator, of_z=True), generator),
-        )
+        h, steps = self.started(setups, generator)
+        size = CRITIC_FEATURES // (1 + setups[0].problem.exogenous)
+        critic = with_gates(self.networks(setups, generator, of_z=True, features=size), generator)
+        curves, fits = loss_curves(self._play(setups, h, critic, steps, generator), len(setups)), []
+        for index, setup in enumerate(setups):
+            function, ridges = h.member(index), (self.ridge1, self.ridge2)
+            last = setup.last_layer(function, function.raw)
+            instruments = setup.instruments(last, critic.member(index).hidden, self.novelty)
+            fits.append(closing_solve(setup, last, instruments, ridges, curves[index], self._variance(last.residual)))
+        return fits
+
+    def _play(
+        self, setups: Sequence[Setup], h: Structural, critic: Networks, steps: int, generator: torch.Generator
+    ) -> list[Tensor]:
+        """Returns each step's payoffs."""
+        setup, layers, payoffs = setups[0], [*h.layers, h.u], []
         minimiser = Soap(layers, self.own_rate(setup, self.game_rate, RATE), steps)
         maximiser = OptimisticAdam(critic.layers, -self.critic_rate, steps)
         stream = batches([own.training for own in setups], self.game_batch, generator)
         with threads_for(self.game_batch * h.psi.size):
             for _ in setup.steps("game steps", steps, h.first, layers + critic.layers):
                 batch = next(stream)
-                residual, features = batch.residual(h), gated(critic, batch.instrument)
-                variance = self._variance(residual.detach())
-                test = 2 * (features @ ridge_regression(features, CRITIC_RIDGE, variance)(residual[..., None]))[..., 0]
-                payoff = (test * residual - test.square() * variance / 4).mean(1)
+                residual = batch.residual(h)
+                with torch.no_grad():  # h's features of z itself are test functions too
+                    known = list(map(h.treatment_features, batch.stencil[: setup.problem.exogenous]))
+                    variance = self._variance(residual)
+                features = torch.cat([gated(critic, batch.instrument), *known], 2)
+                g = 2 * (features @ ridge_regression(features, CRITIC_RIDGE, variance)(residual[..., None]))[..., 0]
+                payoff = (g * residual - g.square() * variance / 4).mean(1)
                 # In units of the residuals' spread, so that the gradients keep their size as those shrink.
                 spread = residual.detach().square().mean(1).clamp(min=1e-16).sqrt()
                 gradients = torch.autograd.grad((payoff / spread).sum(), layers + critic.layers)
                 minimiser.step(gradients[: len(layers)])
                 maximiser.step(gradients[len(layers) :])
-                losses.append(payoff.detach())
-
-        fits = []
-        for index, (own, curve) in enumerate(zip(setups, loss_curves(losses, len(setups)), strict=True)):
-            function = h.member(index)
-            last = own.last_layer(function, function.raw)
-            instruments = own.instruments(last, critic.member(index).hidden, self.novelty)
-            ridges = self.ridge1, self.ridge2
-            fits.append(closing_solve(own, last, instruments, ridges, curve, self._variance(last.residual)))
-        return fits
+                payoffs.append(payoff.detach())
+        return payoffs
 
 
 @dataclass(frozen=True, kw_only=True)

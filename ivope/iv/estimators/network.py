@@ -25,11 +25,12 @@ COVARIATE_FEATURES = 16
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkEstimator(Estimator):
-    """Attributes:
-    steps: updates of h. By default they follow from the size of the problem.
-    batch, rate: the rows in a step of plain regression or of temporal differences, and its learning rate.
-    width: of the hidden layers.
-    treatment_network: in a regression, a torch module that turns x into features. A copy is trained.
+    """An estimator with a network for h. By default its steps and width follow from the size of the problem.
+
+    Attributes:
+        steps: updates of h.
+        batch, rate: the rows in a step of plain regression or of temporal differences, and its learning rate.
+        width: of the hidden layers.
     """
 
     usual_steps: ClassVar[int]
@@ -38,7 +39,6 @@ class NetworkEstimator(Estimator):
     batch: int = 256
     rate: float = 0.01
     width: int | None = None
-    treatment_network: torch.nn.Module | None = None
 
     def schedule(self, setup: Setup) -> Schedule:
         return Schedule(self.steps or round(self.usual_steps * setup.effort), self.batch, self.rate)
@@ -56,7 +56,7 @@ class NetworkEstimator(Estimator):
         points, coefficients = scaled.instrument if of_z else scaled.stencil[0]
         width, points = self.width or setup.width, points[:2, : points.shape[1] - without]
         sizes = width, features or width, coefficients.shape[1]
-        module = getattr(self, "instrument_network" if of_z else "treatment_network")
+        module = getattr(self, "instrument_network" if of_z else "treatment_network", None)
         if module is None:
             return Networks.new(len(setups), (points.shape[1], *sizes), generator, alike=True)
         if (shapes := setup.input_shapes()) is None:
@@ -73,9 +73,11 @@ class ObjectiveEstimator(NetworkEstimator):
 
     Attributes:
         warm_share: the share of `steps` given instead to the setup's warm start, at `batch` and `rate`.
+        treatment_network: in a regression, a torch module that turns x into features. A copy is trained.
     """
 
     warm_share: float = 0.0
+    treatment_network: torch.nn.Module | None = None
 
     def started(self, setups: Sequence[Setup], generator: torch.Generator) -> tuple[Structural, int]:
         """h, and the steps that are left. A warm start is one network, which takes the covariates too."""

@@ -58,7 +58,7 @@ class FixedPoint(Setup):
 
     @property
     def effort(self) -> float:
-        return min(1.0, max(len(self.problem.y), 2000) / FULL_ROWS) ** 0.4 * self._growth**2
+        return min(1.0, max(len(self.problem.y), 2000) / FULL_ROWS) ** 0.4 * self._growth
 
     @property
     def width(self) -> int:
