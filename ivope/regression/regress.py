@@ -23,9 +23,9 @@ from ivope.iv import (
     Pairwise,
     Rowwise,
     Settings,
-    Shards,
     TwoSLS,
 )
+from ivope.iv.sparse import Shards
 from ivope.numerics.devices import OUT_OF_MEMORY, checked_seed, device_named, on_device
 from ivope.numerics.isolation import MOST_THREADS, isolated
 from ivope.numerics.sampling import spread_rows

@@ -15,7 +15,7 @@ import torch
 from ivope import progress
 from ivope.errors import InputError
 from ivope.files import cache_folder
-from ivope.iv import Rows, Shards, Sparse
+from ivope.iv.sparse import Rows, Shards, Sparse
 from ivope.regression.data.inputs import Clusters, Inputs, Layout, Piece
 from ivope.regression.regress import Request
 from ivope.regression.result import Regression

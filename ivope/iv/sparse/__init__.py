@@ -1,1 +1,5 @@
 """Sparse matrices, and the pairwise loss on them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

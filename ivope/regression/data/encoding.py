@@ -10,7 +10,7 @@ import scipy.sparse
 from torch import Tensor
 
 from ivope.errors import InputError
-from ivope.iv import Sparse
+from ivope.iv.sparse import Sparse
 
 if TYPE_CHECKING:
     from ivope.regression.data.categories import Column

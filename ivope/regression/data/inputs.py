@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 
 from ivope.errors import InputError
-from ivope.iv import Rows, Sparse
+from ivope.iv.sparse import Rows, Sparse
 from ivope.regression.data.conditioning import conditioner
 from ivope.regression.data.encoding import IN_ORDER, Encoding, Matrix, as_csr, dense, is_table, joined
 

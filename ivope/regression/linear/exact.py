@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ivope.errors import InputError
-from ivope.iv import Rows, Shards, Standard
+from ivope.iv.sparse import Rows, Shards, Standard
 from ivope.numerics.sampling import spread_rows
 from ivope.regression.linear.scores import Residual, Scores
 from ivope.regression.linear.strength import Strength

@@ -10,7 +10,8 @@ import scipy.sparse
 import torch
 
 from ivope.errors import InputError
-from ivope.iv import Epoch, Iterative, PairLoss, Rows, Rowwise, Shards, Sketch, Sparse, Standard, dot, sketch_rows
+from ivope.iv import Rowwise
+from ivope.iv.sparse import Epoch, Iterative, PairLoss, Rows, Shards, Sketch, Sparse, Standard, dot, sketch_rows
 from ivope.regression.answer import Answer, Linear
 from ivope.regression.data.encoding import joined
 from ivope.regression.linear.totals import Totals

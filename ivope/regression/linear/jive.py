@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivope.iv import Rows, Sparse
+from ivope.iv.sparse import Rows, Sparse
 from ivope.regression.data.encoding import Encoding, as_csr, dense, joined
 from ivope.regression.linear.exact import TwoStage
 from ivope.regression.linear.scores import Scores, cluster_sums, lifted, times

@@ -8,7 +8,8 @@ import scipy.sparse.linalg
 import torch
 from torch import Tensor
 
-from ivope.iv import PairLoss, Rows, Shards, Sparse, Standard, TwoSLS, dot
+from ivope.iv import TwoSLS
+from ivope.iv.sparse import PairLoss, Rows, Shards, Sparse, Standard, dot
 from ivope.regression.answer import Answer
 from ivope.regression.data.encoding import Encoding, as_csr
 from ivope.regression.linear import inference, iterative

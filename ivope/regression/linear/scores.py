@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ivope.iv import Rows, Shards, Standard
+from ivope.iv.sparse import Rows, Shards, Standard
 from ivope.regression.data.encoding import dense
 from ivope.regression.linear.totals import Totals
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from ivope import progress
-from ivope.iv import LBFGS, Iterative, Pairwise, Rows, Shards
+from ivope.iv import LBFGS, Pairwise
+from ivope.iv.sparse import Iterative, Rows, Shards
 from ivope.regression.answer import Answer
 from ivope.regression.data.inputs import Inputs
 from ivope.regression.linear import inference, iterative, matrix_free

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from ivope.iv import Rows
+from ivope.iv.sparse import Rows
 from ivope.regression.answer import Linear
 from ivope.regression.linear.exact import FEW_COLUMNS, FEW_TREATMENTS, TwoStage
 from ivope.regression.linear.scores import Residual, Scores, cluster_sums, combined, lifted, times

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ivope.errors import InputError
-from ivope.iv import Rows, Shards, Standard
+from ivope.iv.sparse import Rows, Shards, Standard
 from ivope.regression.answer import Linear
 from ivope.regression.data.inputs import Layout
 

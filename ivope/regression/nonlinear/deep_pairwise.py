@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from ivope import progress
 from ivope.errors import InputError
-from ivope.iv import DeviceSparse, InstrumentSampler, Rows, Settings, Shards, Sparse, csr_tensor, weighted_instruments
+from ivope.iv import Settings
+from ivope.iv.sparse import DeviceSparse, InstrumentSampler, Rows, Shards, Sparse, csr_tensor, weighted_instruments
 from ivope.nn.networks import Networks, applied, own_copy
 from ivope.nn.optimizers import schedule
 from ivope.numerics.chunks import chunks, floats

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from ivope.errors import InputError
-from ivope.iv import Estimator, HeldOut, LeastSquares, Points, Problem, Shards, Term, nystrom
+from ivope.iv import Estimator, HeldOut, LeastSquares, Points, Problem, Term, nystrom
+from ivope.iv.sparse import Shards
 from ivope.nn.density import Density
 from ivope.nn.ensemble import Rows, folds
 from ivope.numerics.chunks import floats, in_chunks

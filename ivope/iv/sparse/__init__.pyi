@@ -1,0 +1,14 @@
+from .csr import DeviceSparse as DeviceSparse
+from .csr import Sparse as Sparse
+from .csr import csr_tensor as csr_tensor
+from .descent import Epoch as Epoch
+from .descent import Iterative as Iterative
+from .descent import dot as dot
+from .pair_loss import PairLoss as PairLoss
+from .pair_loss import Rows as Rows
+from .pair_loss import Shards as Shards
+from .pair_sampler import InstrumentSampler as InstrumentSampler
+from .pair_sampler import weighted_instruments as weighted_instruments
+from .sketch import Sketch as Sketch
+from .sketch import sketch_rows as sketch_rows
+from .standard import Standard as Standard
