@@ -64,8 +64,12 @@ def test_a_policy_does_not_walk_through_a_wall():
     data = recorded(start, step, lambda state, rng: rng.integers(3, size=len(state)), 250, 40)
     result = ivope.select(data, policies, gamma=0.95)
     assert result.winner == "door"
+
+    def logged(count, rng):
+        return np.resize(data.start_obs, (count, 2))
+
     for row in result.estimates:
-        assert holds(row, rolled(start, step, policies[row.policy], 0.95), 0.25)
+        assert holds(row, rolled(logged, step, policies[row.policy], 0.95), 0.25)
 
 
 def test_the_one_column_that_matters_among_eighty_is_kept():

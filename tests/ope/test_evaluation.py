@@ -134,7 +134,7 @@ def test_bad_policy_output(policy, message):
 
 def test_too_many_actions_are_refused():
     with pytest.raises(ivope.InputError, match="limit is 2,000"):
-        ivope.evaluate(CHAIN.log(100), always(10**6))
+        ivope.evaluate(CHAIN.log(100), always(10**4))
 
 
 def test_q_is_the_action_value():
@@ -145,7 +145,7 @@ def test_q_is_the_action_value():
     np.testing.assert_array_equal(q(states, [1] * 5), q(states)[:, 1])
     with pytest.raises(ivope.InputError, match="no Q-function"):
         result.q("p", "kiv")
-    with pytest.raises(ivope.InputError, match="batch of observations"):
+    with pytest.raises(ivope.InputError, match=r"batch of float64 \[1\]"):
         q(np.zeros((3, 2)))
 
 

@@ -77,7 +77,7 @@ def test_weak_instruments():
     rng = np.random.default_rng(0)
     action = np.arange(3000) < 6
     row = only(bandit(action, rng.normal(size=3000), rng.normal(size=(3000, 1))), always(1), estimator="2sls")
-    assert any("Weak instruments" in flag for flag in row.flags)
+    assert any("rests on the equivalent of" in flag for flag in row.flags)
 
 
 def test_no_convergence():

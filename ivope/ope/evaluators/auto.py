@@ -22,4 +22,4 @@ class Auto(Settings):
     doubt: float = DOUBT
 
     def find(self, studies: Sequence[Study]) -> list[Finding]:
-        return [best_supported(study, thorough=True, doubt=self.doubt) for study in studies]
+        return [best_supported(study, doubt=self.doubt) for study in studies]

@@ -63,8 +63,9 @@ class Counts:
     @cached_property
     def are_amounts(self) -> bool:
         """Whether states have neighbours. One column of whole numbers may hold ids, and indicators have no order."""
-        values = self.log.obs[self.example][:, self.states.columns]
-        ordered = (self.log.layout.levels[self.states.columns] == 0) & [len(np.unique(own)) > 2 for own in values.T]
+        columns = self.states.columns[self.states.columns < self.log.layout.observed]
+        values = self.log.obs[self.example][:, columns]
+        ordered = (self.log.layout.levels[columns] == 0) & np.array([len(np.unique(own)) > 2 for own in values.T], bool)
         return bool(ordered.any() and (values.shape[1] > 1 or (values != values.round()).any()))
 
     @cached_property

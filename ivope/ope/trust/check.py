@@ -17,10 +17,11 @@ from ivope.ope.uncertainty import Uncertainty
 
 # Past this many steps of an episode in cells that the log lacks, states that are amounts are better interpolated.
 MOST_GUESSED = 0.05
+MOST_THIN = 0.1  # or past this share of the variance from cells with few rows
 DOUBT = 0.04
 
 
-def best_supported(study: Study, thorough: bool, doubt: float = DOUBT) -> Finding:
+def best_supported(study: Study, second: float | None = None, doubt: float = DOUBT) -> Finding:
     """The exact answer on a finite problem, `one_step` where each row is an episode, and otherwise `reference`."""
     bandit = study.whole.once("one step", lambda: one_step.applies(study.whole.log))
     lucky = False
@@ -30,12 +31,12 @@ def best_supported(study: Study, thorough: bool, doubt: float = DOUBT) -> Findin
             return study.once(("exact", question), lambda: finite_finding(study.about(question), counts))
 
         whole = exact(Question()).diagnostics
-        if not counts.are_amounts or whole["unlogged_steps"] <= MOST_GUESSED:
-            return exact(study.question)
         lucky = whole["luck"] > 1
+        if not (counts.are_amounts and (lucky or whole["unlogged_steps"] > MOST_GUESSED or whole["thin"] > MOST_THIN)):
+            return exact(study.question)
     if bandit:
         return one_step.find(study)
-    finding = reference(study, thorough, lucky)
+    finding = reference(study, second, lucky)
     if finding.flags or finding.diagnostics["likely_bias"] <= doubt * study.log.span:
         return finding
     return flags.with_flag(finding, flags.disagreement(finding.diagnostics), study.log)
@@ -53,7 +54,7 @@ def completed(name: str, found: Any, study: Study) -> Finding:
 
 def _checked(finding: Finding, study: Study) -> Finding:
     """An estimate with no interval gets one that holds both it and the best-supported answer's."""
-    log, best = study.log, best_supported(study, thorough=False)
+    log, best = study.log, best_supported(study, finding.value)
     assert best.uncertainty is not None
     low, high = best.uncertainty.around(best.value)
     spread = finding.uncertainty or replace(best.uncertainty, down=0.0, up=0.0).reaching(finding.value, low, high)

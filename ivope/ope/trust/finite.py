@@ -70,7 +70,17 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
     fit = Fit(lambda obs, q=q[0], states=counts.states: q[states(obs)])  # type: ignore[misc]
     missing = float(guessed.sum() / visits.sum())
     finding = Finding(
-        value, fit, spread, [], {"unlogged_steps": float(guessed.sum() + avoided.sum()), "luck": luck}, "tabular", why
+        value,
+        fit,
+        spread,
+        [],
+        {
+            "unlogged_steps": float(guessed.sum() + avoided.sum()),
+            "luck": luck,
+            "thin": float(own**2 / (spread.deviation**2 or 1)),
+        },
+        "tabular",
+        why,
     )
     finding = replace(finding, diagnostics=finding.diagnostics | {"effective_rows": effective_rows(weights.now.sum(1))})
     distance = visits @ np.abs(chances - rows / np.maximum(rows.sum(1, keepdims=True), 1)).sum(1) / 2

@@ -4,7 +4,7 @@ docs/estimators/auto.md has the formulas.
 """
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -24,25 +24,28 @@ ALONE = "the policy is known only at logged states, so the value comes from the 
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
 
 
-def reference(study: Study, thorough: bool, lucky: bool = False) -> Finding:
-    """Unless `thorough`, the model is fitted only where the model-free route doubts itself.
+def reference(study: Study, second: float | None = None, lucky: bool = False) -> Finding:
+    """Both routes' answer. The model is spared if a `second` opinion agrees with a settled model-free answer.
 
     `lucky` says that the policy is already known to follow the log's noise.
     """
-    if (Evidence, thorough) not in study.kept:
-        # All questions are answered at once, since the evidence is too large to keep.
-        with progress.stage(f"checking {study.policy.name}"):
-            evidence, questions = Evidence(study.about(Question()), lucky), Question.all_of(study.whole.log)
-            alone = study.policy.logged_only
-            if alone or (not thorough and evidence.is_settled()):
-                study.kept[Evidence, False] = {question: evidence.model_free(question) for question in questions}
-            if alone:
-                study.kept[Evidence, True] = study.kept[Evidence, False]
-            elif (Evidence, thorough) not in study.kept:
-                study.kept[Evidence, True] = {question: evidence.both(question) for question in questions}
-                if not thorough:
-                    study.kept[Evidence, False] = study.kept[Evidence, True]
-    return study.kept[Evidence, thorough][study.question]
+    # All questions are answered at once, since the evidence is too large to keep.
+    questions, alone = Question.all_of(study.whole.log), study.policy.logged_only
+    evidence = cache(lambda: Evidence(study.about(Question()), lucky))
+
+    def model_free() -> dict[Question, Finding]:
+        return {own: evidence().model_free(own) for own in questions} if alone or evidence().is_settled() else {}
+
+    with progress.stage(f"checking {study.policy.name}"):
+        if alone or (second is not None and study.log.n_actions and not lucky):
+            found = study.once((Evidence, "model-free"), model_free).get(study.question)
+            if (
+                found
+                and found.uncertainty
+                and (alone or abs(found.value - (second or 0)) <= found.uncertainty.sampling)
+            ):
+                return found
+        return study.once(Evidence, lambda: {own: evidence().both(own) for own in questions})[study.question]
 
 
 class Evidence:
@@ -85,11 +88,10 @@ class Evidence:
         real = beyond_noise(correction, mix.influence) + float(np.var(members, ddof=1))
         route = replace(mix, value=simulated + correction * real / max(real + mix.deviation**2, 1e-300))
         # A policy that was fitted on these rows leads the model in them by luck. So does one that knows more than it.
-        lead = min(correction, optimism.MOST_LUCK * mix.deviation) if self.log.n_actions and not signal else 0.0
-        suspect = lead > Z * mix.deviation
+        suspect = bool(self.log.n_actions) and not signal and correction > Z * mix.deviation
         fitted = suspect and (self.lucky or self._gains_by_quirks)
         if fitted:  # and the model, trained on the same rows, may have learned a third of that luck
-            route = Route(mix.value - lead, mix.influence, float(np.hypot(mix.bias, lead / 3 / Z)))
+            route = Route(simulated, mix.influence, float(np.hypot(mix.bias, correction / 3 / Z)))
 
         evidence = {"model": simulated, "held_out_bias": model.value - simulated, "model_free": free.value}
         evidence |= {"model_error": model.bias, "model_free_error": free.bias, "model_free_share": share}
@@ -99,7 +101,7 @@ class Evidence:
         finding = Finding(route.value, fit, diagnostics=evidence, chosen="model+model-free", why=why)
         covered = self._model_coverage if share < 0.9 else self._logged_coverage
         memory = markov.memory(self.log, self.free, check.places, check.residual[..., signal])
-        lowest = mix.value - lead - Z * mix.deviation if suspect else np.inf
+        lowest = max(simulated, mix.value - optimism.MOST_LUCK * mix.deviation) - mix.deviation if suspect else np.inf
         finding = self._judged(finding, question, route, covered, memory, lowest)
         if check.rollouts.unfinished > flags.MOST_UNFINISHED and share < 0.9:
             finding = flags.with_flag(finding, flags.ENDLESS, self.study.about(question).log, 1.0)

@@ -19,6 +19,7 @@ REFERENCE_ROWS = 30_000
 NEIGHBOURS = 30
 # A state is novel when it is this many times further from the log than all but 1% of the log's own states.
 NOVEL_DISTANCE = 1.5
+LEAST_DISTANCE = 0.2  # but never within this many standard deviations
 REMOTE_DISTANCE = 3.0  # and remote at this many times that
 NOVEL_EXCESS = 0.1  # or novel when this share of a column's range beyond it
 NOVEL_DEVIATION = 4.0  # a continuous action, in standard deviations of those logged nearby
@@ -108,7 +109,7 @@ def _novel_distance(log: Log, rows: np.ndarray, states: torch.Tensor) -> float:
         for own, probe, (start, stop) in zip(squares, probes[part], windows[part], strict=True):
             own[start:stop][episodes[start:stop] == episodes[probe]] = 1e30
         distances.append(squares.min(1))
-    return max(NOVEL_DISTANCE**2 * float(np.quantile(np.concatenate(distances), 0.99)), 0.01)
+    return max(NOVEL_DISTANCE**2 * float(np.quantile(np.concatenate(distances), 0.99)), LEAST_DISTANCE**2)
 
 
 def _neighbours(states: torch.Tensor, logged: torch.Tensor) -> np.ndarray:
