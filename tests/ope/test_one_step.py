@@ -86,6 +86,31 @@ def test_a_deterministic_logger_cannot_judge_another_policy(rng, logged):
     assert holds(same, 0.0, 0.15) and "does not hold in such states" in other.flags[0]
 
 
+def test_a_small_region_in_which_an_action_is_never_taken_is_found(rng):
+    x = rng.normal(size=(N, 3))
+    chances = np.where(x[:, :1] > 1.3, [0, 1 / 3, 1 / 3, 1 / 3], 1 / 4)
+    action = draw_actions(chances, rng)
+    found = auto(log(x, action, x[:, 1], propensity=chances[np.arange(N), action]), lambda obs: 0 * positive(obs))
+    assert "does not hold in such states" in found.flags[0]
+
+
+def test_columns_that_matter_only_under_some_actions_are_kept(rng):
+    x, action, slopes = rng.normal(size=(N, 90)), rng.integers(60, size=N), np.linspace(-2, 2, 60)
+    data = log(x, action, slopes[action] * x[:, 40] + 0.1 * rng.normal(size=N), propensity=np.full(N, 1 / 60))
+    found = auto(data, lambda obs: 59 * positive(obs[:, 40:]))
+    assert found.diagnostics["reward_model"] == pytest.approx(4 * GAIN, abs=0.1)
+
+
+def test_a_smooth_policy_that_knows_more_than_the_log_keeps_its_gain(rng):
+    def gain(obs):
+        return np.sin(3 * obs[:, 0] * obs[:, 1] + 2 * obs[:, 2]) / 2
+
+    x, action = rng.normal(size=(N, 6)), rng.integers(2, size=N)
+    data = log(x, action, (2 * action - 1) * gain(x) + rng.normal(size=N), propensity=np.full(N, 0.5))
+    found = auto(data, lambda obs: (gain(obs) > 0).astype(int))
+    assert found.diagnostics["reward_model"] < 0.2 and found.value == pytest.approx(1 / np.pi, abs=0.06)
+
+
 def test_an_action_that_was_never_logged_is_named(rng):
     x = rng.normal(size=(N, 2))
     found = auto(log(x, rng.integers(2, size=N), x[:, 1], n_actions=3), lambda obs: 2 * positive(obs - 2))

@@ -59,7 +59,7 @@ class Correction:
             left = float(np.clip(np.clip(usual - total, 1 - total - noise, 1 - total + noise), 0, 1))
             return terms**2 @ variance / total**2 + (scale * left) ** 2, left, cap
 
-        caps = 2.0 ** np.arange(1, np.log2(np.clip(raw.max(), 2, len(ratio))) + 1)
+        caps = 2.0 ** np.arange(1, np.log2(max(min(raw.max(), len(ratio)), 2)) + 1)
         _, left, cap = min(map(judged, caps))
         capped = np.minimum(raw, cap)
         weights[rows] = kept = own * capped / (own @ capped)

@@ -12,7 +12,7 @@ from ivope.ope.importance.rewards import RewardModel, states, tree_member
 from ivope.ope.study import Study
 
 EDGE = 1e-4  # keeps log-odds finite
-MOST_CHANCES = 2_000_000  # rows x actions, up to which the logger's chances are a feature
+MOST_CHANCES = 2_000_000  # rows x actions, up to which the logger's chances are listed
 NEAREST = 20
 
 
@@ -38,6 +38,16 @@ def choices_of(study: Study) -> Choices:
 
 def reward_model(study: Study) -> RewardModel:
     return study.shared.once(RewardModel, lambda: RewardModel.fit(study.shared.log, study.seed))
+
+
+def logger_chances(study: Study) -> np.ndarray | None:
+    """The logger's held-out chances `[n, A]`, unless they are known to be even or would cost too much."""
+    log, behaviour = study.log, study.shared.behaviour
+    if not log.n_actions or len(log) * log.n_actions > MOST_CHANCES:
+        return None
+    if log.propensity is not None and np.allclose(log.propensity, 1 / log.n_actions, rtol=0.01):
+        return None
+    return study.whole.once("logger's chances", lambda: behaviour.held_out(np.arange(len(log))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +85,7 @@ class Pairs:
         answers = scipy.special.logit(answers.clip(EDGE, 1 - EDGE)) if model.binary else answers
         stack, sample = answers[:, 0], model.folds.sample
         columns = [stack - stack[0], answers[:, 1:] - stack[:, None], np.r_[choices.logged_scores, choices.scores]]
-        behaviour = study.shared.behaviour
-        if len(log) * len(choices.totals) <= MOST_CHANCES and (behaviour.estimated or np.ptp(behaviour.logged) > 0):
-            chances = study.whole.once("logger's chances", lambda: behaviour.held_out(np.arange(len(log))))
+        if (chances := logger_chances(study)) is not None:
             logs = np.log(chances + EDGE)
             columns += [chances[self.rows, self.action], logs[self.rows, self.action] - logs.mean(1)[self.rows]]
         features = np.column_stack([np.ones(len(stack)), *columns])

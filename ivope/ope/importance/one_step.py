@@ -12,7 +12,7 @@ from ivope.iv import Fit
 from ivope.ope.data.log import Log
 from ivope.ope.importance import weights
 from ivope.ope.importance.correction import Correction
-from ivope.ope.importance.modelled import Modelled, Pairs, choices_of, ratios_of, reward_model
+from ivope.ope.importance.modelled import Modelled, Pairs, choices_of, logger_chances, ratios_of, reward_model
 from ivope.ope.importance.optimism import Optimism, optimism
 from ivope.ope.importance.rewards import MeanReward
 from ivope.ope.importance.weighting import starts_differ
@@ -21,11 +21,13 @@ from ivope.ope.uncertainty import Uncertainty, Z, student
 
 LEAST_ROWS = 20
 MODEL_ERROR = 0.8  # that of the shared model's value, over that of the correction, for a policy fitted on the log
+WITHIN_REASON = 10.0  # times the scale of the model's error
 MOST_LEFT = 0.5  # the share of the policy's actions that may rest on the model alone
 
 KNOWS_MORE = (
-    "The policy seems to have been fitted on this log, or to use features that the log lacks: the value is for the "
-    "first case, and the interval holds both. Judge it on rows that it never saw (ivope split), with the dr estimator."
+    "The policy does far better on these rows than a model of them explains: it was fitted on them, or it knows more "
+    "than they show. The interval holds both cases. If it never saw these rows use the dr estimator; if it did, judge "
+    "it on others (ivope split)."
 )
 
 
@@ -89,12 +91,16 @@ def find(study: Study) -> Finding:
     value, low, high = _less_luck(*ends, known, shares, found, spread.deviation)
 
     ratio = known.ratio * counted / np.mean(log.weight * counted)
-    lacking, flags = weights.unsupported(log, ratio, _totals(study, shares))
-    below, above = lacking * max(value - log.reward.min(), 0), lacking * max(log.reward.max() - value, 0)
+    totals = _totals(study, shares)
+    lacking, flags = weights.unsupported(log, ratio, totals, least=_avoided(study, shares, known.ratio))
+    # An action that was logged elsewhere is taken to pay within reason; one that never was may pay anything.
+    never = totals[np.bincount(log.action, minlength=len(totals)) == 0].sum() if log.n_actions else 0.0
+    gaps = max(value - log.reward.min(), 0), max(log.reward.max() - value, 0)
+    below, above = (max(never * gap, lacking * min(gap, WITHIN_REASON * known.scale)) for gap in gaps)
     spread = replace(spread, down=0.0, up=0.0).reaching(value, low - below, high + above)
     estimated, cause = study.shared.behaviour.estimated, known.optimism.cause
-    flags = flags or _weight_flags(found, shares, estimated, bool(cause))
-    flags += [KNOWS_MORE] * (known.optimism.memorised and study.policy.logged_only)
+    flags = flags or _weight_flags(found, shares, estimated, bool(cause) or (estimated and not log.n_actions))
+    flags += [KNOWS_MORE] * (known.optimism.most == np.inf and (not cause or study.policy.logged_only))
     diagnostics = {
         "effective_rows": weights.effective_rows(found.weights),
         "mean_weight": float(shares @ known.ratio),
@@ -136,6 +142,24 @@ def _totals(study: Study, shares: np.ndarray) -> np.ndarray:
     return np.bincount(choices.action, choices.mass * shares[choices.rows], count)
 
 
+def _avoided(study: Study, shares: np.ndarray, ratio: np.ndarray) -> float:
+    """The share of the policy's actions that the weights fail to account for, among those the logger likes least.
+
+    There the mean weight has little noise, so a small region that the logger never enters shows.
+    """
+    chances, choices, terms = logger_chances(study), choices_of(study), shares * ratio
+    if chances is None or not terms.any():
+        return 0.0
+    wanted, logged = chances[choices.rows, choices.action], chances[np.arange(len(ratio)), study.log.action]
+    mass, usual = choices.mass * shares[choices.rows], terms @ np.minimum(terms, np.quantile(terms[terms > 0], 0.9))
+
+    def short(limit: float) -> float:
+        seen = terms[logged <= limit]
+        return float(mass[wanted <= limit].sum() - seen.sum() - 3 * np.linalg.norm(seen) - 5 * usual / terms.sum())
+
+    return max(map(short, np.quantile(wanted, [0.02, 0.04, 0.08, 0.16, 0.32], weights=mass, method="inverted_cdf")))
+
+
 def _spread(shares: np.ndarray, model: Modelled, found: Correction, reward: np.ndarray) -> Uncertainty:
     """The sampling error of the doubly robust estimate."""
     factor = student(int(np.clip(weights.effective_rows(found.weights), 5, 1e6)))
@@ -145,9 +169,10 @@ def _spread(shares: np.ndarray, model: Modelled, found: Correction, reward: np.n
     )
 
 
-def _weight_flags(found: Correction, shares: np.ndarray, estimated: bool, fitted: bool) -> list[str]:
+def _weight_flags(found: Correction, shares: np.ndarray, estimated: bool, excused: bool) -> list[str]:
+    """A large mean weight is `excused` where a fitted policy, or a rough estimate of a density, accounts for it."""
     terms, count, rows = shares * found.capped, np.count_nonzero(shares), weights.effective_rows(found.weights)
-    if terms.sum() > 1 + max(weights.WEIGHT_TOLERANCE, 4 * float(np.linalg.norm(terms - shares))) and not fitted:
+    if terms.sum() > 1 + max(weights.WEIGHT_TOLERANCE, 4 * float(np.linalg.norm(terms - shares))) and not excused:
         return [weights.mean_weight_flag(float(terms.sum()), estimated)]
     advice = "Log more rows, or log a policy nearer this one."
     if rows < min(LEAST_ROWS, count / 4):

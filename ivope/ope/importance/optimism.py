@@ -55,29 +55,8 @@ def optimism(study: Study, plain: Modelled, found: Correction, advantage: float,
         simple *= max(simple / (sign * advantage), 0.3)
     if gain <= found.error:
         return Optimism(simple)
-    if gain > LOST * found.error:
-        most = int(np.clip(TESTED_NUMBERS // log.obs.shape[1], 20_000, 100_000))
-        rows, rng = spread_rows(len(log), most if log.n_actions else len(log)), np.random.default_rng(study.seed)
-
-        def loses(chosen: np.ndarray | None, share: float | None = None) -> bool:
-            """Whether the gain goes when the policy acts so at `rows`.
-
-            A smooth policy changes only between near equals, and so loses less of its gain than of its actions.
-            """
-            if chosen is None:
-                return False
-            ratio = ratios_of(study, chosen, rows).clip(max=found.capped.max())
-            own, residual = found.capped[rows], sign * plain.residual[rows]
-            lost, changed = (own - ratio) * residual, np.abs(own - ratio).sum() / (2 * own.sum())
-            least = max(LOST * np.linalg.norm(lost), (share or min(LOST_SHARE, 0.8 * changed)) * own @ residual)
-            return bool(changed > ROUGH and lost.sum() > least)
-
-        shaken = _shaken(study, rows, rng)
-        if loses(shaken):
-            return Optimism(np.inf, "its gain vanishes when the states are moved a little")
-        if loses(_copied(study, rows, rng), COPY_SHARES[shaken is not None]):
-            cause = "its gain vanishes when a smooth copy acts in its place"
-            return Optimism(np.inf, cause if shaken is None else None)
+    if gain > LOST * found.error and (rough := _memorising(study, sign * plain.residual, found.capped)):
+        return rough
     if log.n_actions is None:
         return Optimism(simple)
     fit = study.shared.once(Unshrunk, lambda: Unshrunk.fit(study.shared.log, plain.residual, study.seed))
@@ -92,7 +71,38 @@ def optimism(study: Study, plain: Modelled, found: Correction, advantage: float,
     return Optimism(max(simple, fit.luck))
 
 
-def _shaken(study: Study, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+def _memorising(study: Study, residual: np.ndarray, ratio: np.ndarray) -> Optimism | None:
+    """Whether the gain hangs on the exact states of these rows.
+
+    Shaken, a smooth policy changes only between near equals: the less the shake, the less each change loses. A policy
+    that memorised loses as much of its gain as of its actions, however slight the shake.
+    """
+    log, rng = study.log, np.random.default_rng(study.seed)
+    most = int(np.clip(TESTED_NUMBERS // log.obs.shape[1], 20_000, 100_000)) if log.n_actions else len(log)
+    rows = spread_rows(len(log), most)
+    own, residual = ratio[rows], residual[rows]
+
+    def loss(chosen: np.ndarray) -> tuple[float, float, bool]:
+        """If the policy acted so: the shares of its gain and of its actions that go, and whether the loss is sure."""
+        change = own - ratios_of(study, chosen, rows).clip(max=ratio.max())
+        lost = change * residual
+        sure = lost.sum() > LOST * np.linalg.norm(lost)
+        return lost.sum() / max(own @ residual, 1e-300), np.abs(change).sum() / max(2 * own.sum(), 1e-300), bool(sure)
+
+    if (shaken := _shaken(study, rows, SHAKE, rng)) is not None:
+        lost, changed, sure = loss(shaken)
+        if sure and changed > ROUGH and lost > min(LOST_SHARE, 0.8 * changed):
+            slight = _shaken(study, rows, SHAKE / 4, rng)
+            lost, changed, _ = loss(shaken if slight is None else slight)
+            cause = "its gain vanishes when the states are moved a little"
+            return Optimism(np.inf, cause if lost > changed / 2 else None)
+    lost, changed, sure = loss(_copied(study, rows, rng))
+    if not (sure and changed > ROUGH and lost > COPY_SHARES[shaken is not None]):
+        return None
+    return Optimism(np.inf, "its gain vanishes when a smooth copy acts in its place" if shaken is None else None)
+
+
+def _shaken(study: Study, rows: np.ndarray, shake: float, rng: np.random.Generator) -> np.ndarray | None:
     """The policy's chance of each logged action, when each number in the state is swapped for one of nearby rank.
 
     None if it cannot be asked, or its action is continuous and so may be following a real step in the reward.
@@ -106,7 +116,7 @@ def _shaken(study: Study, rows: np.ndarray, rng: np.random.Generator) -> np.ndar
     ranked, rank = np.take_along_axis(obs[:, numbers], order, 0), np.argsort(order, axis=0)
     few = np.count_nonzero(np.diff(ranked, axis=0), axis=0) < 10  # flags and codes stay as they are
     for _ in range(SHAKES):
-        moved = rank + np.rint(SHAKE * last * ~few * rng.normal(size=rank.shape)).astype(int)
+        moved = rank + np.rint(shake * last * ~few * rng.normal(size=rank.shape)).astype(int)
         obs[:, numbers] = np.take_along_axis(ranked, (last - np.abs(last - np.abs(moved))).clip(0), 0)
         try:
             chances += study.chances(obs, rng)[np.arange(len(rows)), log.action[rows]] / SHAKES

@@ -12,7 +12,7 @@ from ivope.ope.uncertainty import Uncertainty
 WEIGHT_TOLERANCE = 0.2
 # Shares of the policy's actions that the log may lack unflagged.
 MOST_NEVER = 0.001
-MOST_LACKING = 0.01
+MOST_LACKING = 0.03
 MOST_BLURRED = 0.1  # a kernel spills over the edge of what was logged
 
 
@@ -65,13 +65,16 @@ def guarded(
     return replace(spread, down=spread.down + down, up=spread.up + up)
 
 
-def unsupported(log: Log, ratio: np.ndarray, totals: np.ndarray, steps: float = 1.0) -> tuple[float, list[str]]:
+def unsupported(
+    log: Log, ratio: np.ndarray, totals: np.ndarray, steps: float = 1.0, least: float = 0.0
+) -> tuple[float, list[str]]:
     """The chance that in so many steps the policy takes an action which the log lacks in that state, and any flag.
 
-    Ratios `[n]` have a mean of 1 less that chance. `totals` `[A]` is the policy's mean chance of each action.
+    Ratios `[n]` have a mean of 1 less one step's chance, which is known to be at least `least`. `totals` `[A]` is the
+    policy's mean chance of each action.
     """
     terms = log.weight * np.minimum(ratio, len(log))
-    short = 1 - terms.mean() - 3 * terms.std() / np.sqrt(len(log))
+    short = max(1 - terms.mean() - 3 * terms.std() / np.sqrt(len(log)), least)
     lacks = np.flatnonzero((np.bincount(log.action, minlength=len(totals)) == 0) & (totals > 0)) if len(totals) else []
     never, share = (1 - (1 - float(np.clip(each, 0, 1))) ** steps for each in (totals[lacks].sum(), short))
     advice = "Log this policy for a while, or log with more exploration."
@@ -84,9 +87,7 @@ def unsupported(log: Log, ratio: np.ndarray, totals: np.ndarray, steps: float = 
     else:
         return max(never, share * bool(log.n_actions)), []
     share = max(never, share)
-    return share, [
-        f"The policy leaves the log's support: with a chance of {share:.1%} or more it takes {what}. {advice}"
-    ]
+    return share, [f"The policy leaves the log's support: with a chance of about {share:.1%} it takes {what}. {advice}"]
 
 
 def mean_weight_flag(mean: float, estimated: bool) -> str:
