@@ -11,6 +11,7 @@ from ivope.ope.model.dynamics import Dynamics
 from ivope.ope.model.ends import find_limits
 from ivope.ope.model.rollouts import roll_out
 from ivope.ope.returns import Return
+from tests.pretend_gpu import GPU, Generator, PretendGpu
 
 CPU = torch.device("cpu")
 ZERO = Policy("zero", lambda obs: np.zeros(len(obs), int))
@@ -135,3 +136,21 @@ def test_a_log_of_a_few_rows_gives_a_number(rng, rows, columns):
     obs, after = rng.normal(size=(2, rows, columns))
     log = log_of(obs, after, terminated=np.arange(rows) % 3 == 2)
     assert np.isfinite(roll_out(log, Dynamics.fit(log, 0, CPU, 20), ZERO, 100, 0).values).all()
+
+
+@pytest.mark.parametrize("columns", [2, 9])
+def test_every_part_keeps_its_tensors_on_the_device(rng, monkeypatch, columns):
+    monkeypatch.setattr(torch, "Generator", Generator)
+    obs = np.c_[rng.normal(size=(720, columns)).clip(-1), rng.integers(3, size=(720, 2))]
+    after = np.c_[(obs[:, :-2] + rng.normal(size=(720, columns))).clip(-1), rng.integers(3, size=(720, 2))]
+    log = log_of(obs, after, 1.0 * (obs[:, 0] > 0), rng.random(720) < 0.1, Return(0.3))
+    with PretendGpu() as mode:
+        assert np.isfinite(roll_out(log, Dynamics.fit(log, 0, GPU, 20), ZERO, 100, 0).value)
+    assert mode.operations > 100
+
+
+def test_a_reward_that_the_state_fixes_is_exact_whichever_rows_are_checked(rng, monkeypatch):
+    monkeypatch.setattr("ivope.ope.model.heads.CHECK_NUMBERS", 64 * 50)
+    obs = rng.normal(size=(1200, 2))
+    _, step = drawn(log_of(obs, obs, obs[:, 0] * obs[:, 1], np.ones(1200, bool)), 20)
+    np.testing.assert_allclose(step.reward[:, 0], obs[:, 0] * obs[:, 1], atol=1e-3)

@@ -79,7 +79,7 @@ class Dynamics:
         known = (passed | ~log.terminated) & ~log.borrowed
         obs, reached = (side if known.all() else side[known] for side in (log.obs, next_obs))
         space = StateSpace.of([log.obs, next_obs, log.start_obs], obs, reached)
-        space = replace(space, tick=np.where(log.layout.features, space.tick, 0))
+        space = replace(space, tick=np.where(log.layout.features, space.tick, np.nan_to_num(space.tick)))
         variables, changing = discrete_variables(log, space, obs, reached), np.isnan(space.tick)
         relevant = relevant_columns(log, space, variables)
         relevant[limits.columns] = True
@@ -126,8 +126,8 @@ class Dynamics:
         parts = [self.actions(action), *(states(obs) for states in self.states)]
         inputs: Tensor = floats(np.concatenate(parts, 1), self.device).unflatten(0, (self.members, -1))
         next_obs = self.transition.draw(obs, inputs[..., : self.widths.relevant], generator)
-        survival = (1 - self.ending(inputs)[:, 0].cpu().numpy()) * ~self.limits.passed(next_obs)
         excess = self.transition.space.project(next_obs)
+        survival = (1 - self.ending(inputs)[:, 0].cpu().numpy()) * ~self.limits.passed(next_obs)
         reward = self.signals[0](inputs).cpu().numpy()
         if (survival < 1).any():
             reward = reward + (1 - survival[:, None]) * (self.signals[1](inputs).cpu().numpy() - reward)

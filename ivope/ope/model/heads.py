@@ -14,7 +14,7 @@ from ivope.numerics.sampling import spread_rows
 from ivope.ope.model.regressors import Network, Polynomial, Regression, Trees, Widths
 
 LEAST_ROWS = 60  # fewer only give a mean
-CHECK_ROWS = 8000  # for each member
+CHECK_NUMBERS = 2**22  # rows x inputs, for each member
 LEAST_WEIGHT = 0.03
 EXACT = 1e-6  # of the variance: with so little left, nothing more is fitted
 TREES_GAIN = 12  # trees are slow to ask, so they must cut the held-out loss by so many rows' worth
@@ -44,7 +44,10 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class _HeldOut:
-    """As many held-out rows for each member: `index` is `[members, n]`, and `inputs` `[members, n, inputs]`."""
+    """As many held-out rows for each member: `index` is `[members, n]`, and `inputs` `[members, n, inputs]`.
+
+    Rows that are repeated to fill a member have no `weight`.
+    """
 
     index: np.ndarray
     inputs: Tensor
@@ -56,9 +59,10 @@ class _HeldOut:
         owns = [np.flatnonzero(fold == member) for member in range(rows.members)]
         if min(map(len, owns)) < LEAST_ROWS / 12 or len(fold) < LEAST_ROWS:
             return None
-        count = min(CHECK_ROWS, max(map(len, owns)))
+        count = min(CHECK_NUMBERS // max(rows.inputs.shape[1], 64), max(map(len, owns)))
         index = np.stack([np.resize(own[spread_rows(len(own), count)], count) for own in owns])
-        return cls(index, rows.inputs[index.ravel()].unflatten(0, index.shape), rows.weight.cpu().numpy()[index])
+        weight = rows.weight.double().cpu().numpy()[index] * (np.arange(count) < [[len(own)] for own in owns])
+        return cls(index, rows.inputs[index.ravel()].unflatten(0, index.shape), weight)
 
     @torch.no_grad()
     def means(self, regression: Regression) -> np.ndarray:
@@ -103,8 +107,7 @@ def fit_signals(rows: Rows, signals: np.ndarray, widths: Widths, steps: int, gen
         output = int(np.flatnonzero(own)[-1])
         trees, alone = network and Trees(network, output, []), replace(rows, targets=rows.targets[:, output, None])
         trees, columns, weights = _stacked(columns, target, held, alone, trees, "l2", _least_squares)
-        # The mean over all rows is kept, however few of the large values were among those checked.
-        offset[signal] -= scale[signal] * np.average(columns @ weights, weights=held.weight)
+        offset[signal] += scale[signal] * np.average(target - columns @ weights, weights=held.weight)
         weights = weights * scale[signal]
         shared[:, own, signal] = weights[: len(found) * own.sum()].reshape(len(found), -1)
         if trees:

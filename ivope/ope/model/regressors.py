@@ -65,6 +65,7 @@ class Polynomial:
         out = torch.stack([replace(rows, fold=folds).held_out(member) for member in range(rows.members)])
         held = torch.einsum("mf,fij->mij", out.double(), grams)
         seen = grams.sum(0) - held
+        seen.diagonal(0, 1, 2).mul_(1 + 1e-11)  # outweighs rounding, however large an outlier
         penalty = torch.diag(functional.pad(seen.new_ones(size - 1), (0, 1), value=1e-9))
         coefs = torch.stack(
             [

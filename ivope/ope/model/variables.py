@@ -64,7 +64,7 @@ def discrete_variables(log: Log, space: StateSpace, obs: np.ndarray, next_obs: n
                 variables += _count(columns, values[:, None], obs[:, columns], next_obs[:, columns], even)
             elif even and not space.tick[column]:
                 variables.append(_category(columns, values[:, None], np.zeros(1, int)))
-    return [variable for variable in variables if len(variable.jumps) <= MOST_CATEGORIES]
+    return [own for own in variables if len(own.jumps) <= MOST_CATEGORIES or not space.tick[own.columns].any()]
 
 
 def _codes(block: np.ndarray, values: np.ndarray) -> np.ndarray:
