@@ -126,7 +126,9 @@ class RecordTransitions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs
             for key in rows.get("outcomes", ())
             if key not in keys
         ]
-        return Transitions(**rows, **action_arguments(space), notes=notes, checked=True)  # type: ignore[arg-type]
+        arguments = action_arguments(space)
+        notes += arguments.pop("notes", [])
+        return Transitions(**rows, **arguments, notes=notes, checked=True)  # type: ignore[arg-type]
 
 
 def collect(

@@ -6,11 +6,11 @@ import numpy as np
 
 from ivope.errors import InputError
 from ivope.io.pickles import is_a
-from ivope.ope.data.actions import combinations
+from ivope.ope.data.actions import MAX_EVALUATED, combinations
 
 
 def action_arguments(space: Any) -> dict[str, Any]:
-    """`discrete`, `n_actions` and `action_labels`, from a space, its stand-in, or Minari's description of it."""
+    """Arguments of `Transitions`, from a space, its stand-in, or Minari's description of it."""
     kinds = ("Discrete", "MultiDiscrete", "MultiBinary")
     described = isinstance(space, dict)
     kind = space["type"] if described else next((name for name in kinds if is_a(space, name)), None)
@@ -26,6 +26,9 @@ def action_arguments(space: Any) -> dict[str, Any]:
     firsts = np.broadcast_to(np.ravel(start), len(sizes))
     choices = [range(int(first), int(first + size)) for first, size in zip(firsts, sizes, strict=True)]
     labels = list(choices[0]) if len(choices) == 1 else combinations(choices)
+    if labels is None:
+        note = f"The {kind} actions have over {MAX_EVALUATED:,} combinations, so each part was read as an amount."
+        return {"discrete": False, "n_actions": None, "action_labels": None, "notes": [note]}
     return {"discrete": True, "n_actions": None, "action_labels": labels}
 
 

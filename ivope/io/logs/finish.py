@@ -8,10 +8,11 @@ import numpy as np
 from ivope.errors import InputError
 from ivope.io.logs import boundaries
 from ivope.io.logs.ends import split_done
+from ivope.io.logs.names import extra_columns
 from ivope.io.logs.options import Options
 from ivope.io.logs.steps import Steps
 from ivope.io.spaces import checked_bounds
-from ivope.io.tables.names import spelled
+from ivope.io.tables.names import listed, spelled
 from ivope.ope.data.actions import distinct
 from ivope.ope.data.neighbours import borrowed_next
 from ivope.ope.data.observations import Layout, parts, take
@@ -37,8 +38,10 @@ def finish(steps: Steps, options: Options) -> Transitions:
     names = (*ROW_FIELDS, "initial_obs", "schema", "discrete", "n_actions", "action_labels", "notes")
     data = Transitions(**{name: getattr(steps, name) for name in names}, checked=steps.checked or not steps.own)
     data.n_actions_declared &= not steps.more_actions
-    if options.time_limit:
+    if options.time_limit and data.runs.lengths.max() == options.time_limit:
         data.time_limit = int(options.time_limit)
+    elif options.time_limit:
+        data.notes += (f"No episode reaches {spelled('time_limit')}, {options.time_limit:,} steps.",)
     data.notes += tuple(note for note in _hints(data, steps) if note not in data.notes)
     return data
 
@@ -53,11 +56,25 @@ def repaired(data: Transitions) -> Transitions:
 
 
 def _check_options_were_used(steps: Steps, options: Options) -> None:
+    if steps.own:
+        _pick_own_extras(steps, options)
     for option in options.extras.keys() - steps.used:
         raise InputError(f"{spelled(option)} names a column or an info entry, but this kind of log has none")
     for option in ("actions", "categorical", "decimal", "encoding"):
         if getattr(options, option) is not getattr(Options, option) and option not in steps.used:
             steps.notes.append(f"{spelled(option)} does not apply to this kind of log, and was not used.")
+
+
+def _pick_own_extras(steps: Steps, options: Options) -> None:
+    """ivope's own logs hold their extras already, and naming outcomes picks among them."""
+    kept = [] if steps.kept is None else steps.kept.schema.names
+    for option, held in (("outcomes", list(steps.outcomes)), ("keep", kept)):
+        for name in getattr(options, option):
+            if not (name in held or (option == "keep" and extra_columns(option, name, held))):
+                raise InputError(f"{spelled(option)} names {name!r}, but the log holds {listed(held)} of that kind")
+    steps.outcomes = {name: steps.outcomes[name] for name in options.outcomes or steps.outcomes}
+    present = [option for option in ("segment", "propensity", "allowed") if getattr(steps, option) is not None]
+    steps.used |= {"outcomes", "keep", *present}
 
 
 def _settle_actions(steps: Steps, options: Options) -> None:

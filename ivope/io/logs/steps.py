@@ -78,7 +78,9 @@ class Steps:
 
     def declare_actions(self, space: Any) -> None:
         """From a Gymnasium space, its stand-in, or Minari's description. `action` holds the environment's values."""
-        vars(self).update(action_arguments(space))
+        arguments = action_arguments(space)
+        self.notes += arguments.pop("notes", [])
+        vars(self).update(arguments)
 
     def read_infos(
         self, options: Options, names: list[str], read: Callable[[str], Any], cells: Callable[[str], Any] | None = None

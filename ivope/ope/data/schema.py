@@ -238,7 +238,8 @@ class Schema:
             except pa.ArrowException as error:
                 raise InputError(f"{column.name!r} does not hold {column.dtype} values, as in the log") from error
             missing = np.isnan(values.astype(float))
-            if on_unseen and (odd := missing & ~(np.asarray(cells[column.name].is_null(True)) & column.gaps)).any():
+            gaps = np.asarray(cells[column.name].is_null(nan_is_null=True)) & column.gaps
+            if on_unseen and (odd := missing & ~gaps).any():
                 on_unseen(column.name, int(odd.argmax()))
             array[:, place] = column.filled(values)
             if column.has_indicator:

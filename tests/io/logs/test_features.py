@@ -224,8 +224,10 @@ def test_no_option_is_ignored(table, clean):
     for options, message in [({"episode": "age"}, "leave out episode"), ({"categorical": "new"}, "columns in use")]:
         with pytest.raises(InputError, match=message):
             load(table, **OPTIONS | options)
-    with pytest.raises(InputError, match=r"--outcome\) names a column"):
+    with pytest.raises(InputError, match=r"--outcome\) names 'cost'"):
         load(clean, outcomes="cost")
+    with pytest.raises(InputError, match=r"--segment\) names a column"):
+        load(clean, segment="city")
     assert "--encoding" in load(clean, encoding="cp1252").notes[0]
 
 
@@ -244,6 +246,18 @@ def test_outcomes_and_segments_from_columns_and_infos(frame, clean, tmp_path):
         np.testing.assert_equal(data.outcomes, {"is_success": clean.terminated * 1.0, "reward": clean.reward})
         assert data.start_segments.tolist() == ["Oslo"] * 2 + ["(missing)"] * 3
     assert len(data.of_segment("Oslo")) == 9
+    assert list(load(data, outcomes="is_success", segment="city").outcomes) == ["is_success"]
+
+
+def test_frames_as_arguments_and_labels_that_the_log_lacks(table):
+    arguments = table[OBS], table.offer, table.revenue, table[OBS[::-1]], table.member
+    data = ivope.Transitions(*arguments, initial_obs=table.head(5))
+    np.testing.assert_array_equal(data.next_obs, data.obs)
+    np.testing.assert_array_equal(asked(data, rule, "start_obs"), chances(table.new[:5]))
+    elsewhere, unknown = (table.head(5).assign(country=country) for country in ("Peru", None))
+    np.testing.assert_array_equal(data.layout.encode(elsewhere), data.layout.encode(unknown))
+    with pytest.raises(InputError, match="'country'"):
+        ivope.Transitions(*arguments, initial_obs=elsewhere)
 
 
 def test_values_on_a_table_and_an_action_that_it_never_holds(table):
