@@ -26,7 +26,7 @@ from ivope.regression.nonlinear.terms import Expansion, singles
 
 LEAST_ROWS = 200
 # The effect is bent, and then a spline is given up, if its moments fail a test at this level.
-LEVEL = 0.002
+LEVEL = 0.005
 TEST_ROWS = 100_000
 
 

@@ -49,6 +49,14 @@ def test_a_bent_covariate_leaves_one_unbiased_coefficient(bend, clustered, tmp_p
     assert np.mean((ivope.Regression.load(tmp_path / "fit").predict([0.0], w) - 2 * bend(w)) ** 2) < 0.03
 
 
+@pytest.mark.filterwarnings("error")
+def test_constant_and_repeated_covariates_change_nothing():
+    w, z, hidden = np.random.default_rng(0).normal(size=(3, 1000))
+    data = {"x": z + hidden, "z": z, "y": z + 2 * hidden + w**2}
+    fit, wanted = (ivope.regress(**data, covariates=own) for own in (np.c_[w, 0 * w + 3, 2 * w], w))
+    assert fit.chosen == "partially_linear" and fit.coef[0] == pytest.approx(wanted.coef[0], abs=0.005)
+
+
 def test_a_cut_off_keeps_its_instrument():
     score, hidden = np.random.default_rng(0).normal(size=(2, 4000))
     x = (score > 0) + 0.3 * hidden

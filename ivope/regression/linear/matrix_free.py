@@ -83,11 +83,13 @@ def _single_treatment(solved: iterative.Solved, totals: Totals, shards: Shards, 
     size = len(totals.x.scale)
     curvature = scipy.sparse.linalg.LinearOperator((size, size), curved, dtype=float)
     direction, failed = scipy.sparse.linalg.cg(curvature, np.eye(1, size)[0], rtol=1e-5, maxiter=iterative.EPOCHS)
-    if failed or not direction[0] > 0 or iterative.single_pairs(solved.method):
+    if failed or not direction[0] > 0:
         return None
     net = direction / direction[0]  # the treatment, less what the covariates explain
     on_z = totals.z.lift(loss.moments(torch.from_numpy(net), with_y=False))
-    theta, unit = solved.epoch.theta.cpu().numpy(), float(totals.x.scale[0])
+    # Single pairs work in other coordinates. The covariates' part then stays in y, which only widens the interval.
+    theta = np.zeros(size) if iterative.single_pairs(solved.method) else solved.epoch.theta.cpu().numpy()
+    unit = float(totals.x.scale[0])
     parts = on_z, Residual.of(totals, net), Residual.of(totals, theta - theta[0] * net, 1.0)
     single = loss.shards.changed(partial(_as_single, replace(loss, shards=Shards([])), unit, *parts))
     absorbed = totals.layout.absorbed + int(totals.x.live.sum()) - 1

@@ -92,7 +92,7 @@ def with_errors(stage: TwoStage, scores: Scores, units: Units, correction: str) 
         ratio = np.divide(errors, own, out=np.ones(len(own)), where=own > 0)
         covariance = covariance * np.outer(ratio, ratio)
         np.fill_diagonal(covariance, variance)
-    errors[:-1][~stage.weights.any(1)] = np.nan
+    errors[np.r_[~stage.weights.any(1), False] | (1 in units.clusters)] = np.nan
 
     freedom = min(units.clusters) - 1 if units.clusters else totals.rows / factor
     freedom = max(freedom if correction == "standard" else min(freedom, units.effective), 1.0)

@@ -138,7 +138,7 @@ def _forward(gram: np.ndarray, cross: np.ndarray, squares: np.ndarray, rows: int
 def _factors(matrix: np.ndarray, column: int, count: int) -> list[Factor]:
     values, spread = matrix[:, column], float(matrix[:, column].std())
     powers = [t.standard(matrix, column, kind) for kind in (t.SQUARE, t.CUBE)]
-    smooth = [(column, t.SIGMOID, knot, spread / 2) for knot in t.knots(values, min(count, 9))]
+    smooth = [(column, t.SIGMOID, knot, spread / k) for knot in t.knots(values, min(count, 9)) for k in (1, 2)]
     sharp = [(column, kind, knot, spread) for knot in t.knots(values, count) for kind in (t.HINGE, t.STEP)]
     return [*powers, *smooth, *sharp]
 
@@ -150,8 +150,8 @@ def _nearby(matrix: np.ndarray, chosen: np.ndarray, count: int) -> np.ndarray:
         if kind in (t.HINGE, t.STEP) and other[1] == t.ONE:
             values = np.sort(matrix[:, int(column)])
             middle, reach = np.searchsorted(values, knot), len(values) // (count + 1) + 2
-            if np.ptp(near := values[max(middle - reach, 0) : middle + reach]):
-                found += [(column, kind, own, scale) for own in t.knots(near, 15 if kind == t.STEP else 4)]
+            near = values[max(middle - reach, 0) : middle + reach]
+            found += [(column, kind, own, scale) for own in t.knots(near, 15 if kind == t.STEP else 4)]
     return t.singles(found)
 
 

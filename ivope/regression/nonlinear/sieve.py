@@ -100,5 +100,5 @@ def _stage(inputs: Inputs) -> TwoStage:
 def _powers(matrix: np.ndarray, count: int) -> np.ndarray:
     """Of the first column: a line, a square, a cube, and `count` sigmoids."""
     values = matrix[:, 0]
-    smooth = [(0, t.SIGMOID, knot, values.std() / 2) for knot in t.knots(values, count)] if np.ptp(values) else []
+    smooth = [(0, t.SIGMOID, knot, values.std() / 2) for knot in t.knots(values, count)]
     return t.singles([*(t.standard(matrix, 0, kind) for kind in (t.LINEAR, t.SQUARE, t.CUBE)), *smooth])

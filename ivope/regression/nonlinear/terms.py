@@ -45,7 +45,8 @@ def lines(matrix: np.ndarray) -> np.ndarray:
 
 def knots(values: np.ndarray, count: int) -> np.ndarray:
     """At most `count`, at even quantiles, each midway between two distinct values."""
-    distinct = np.unique(values)
+    if len(distinct := np.unique(values)) < 2:
+        return distinct[:0]
     below = np.searchsorted(distinct, np.quantile(values, (np.arange(count) + 1) / (count + 1), method="lower"))
     below = np.unique(below.clip(max=len(distinct) - 2))
     return np.asarray(distinct[below] + distinct[below + 1]) / 2
