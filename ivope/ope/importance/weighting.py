@@ -13,6 +13,7 @@ from ivope.ope.study import Finding, Study
 from ivope.ope.uncertainty import Uncertainty, Z, student
 
 LEAST_EPISODES = 20
+LEAST_FORESEEN = 2
 MOST_UNKNOWN = 0.05  # of the rewards' range
 MOST_DRAWS = 16
 
@@ -59,7 +60,8 @@ class Weighting:
         estimated, flags = study.shared.behaviour.estimated, []
         if abs(mean_weight - 1) > weights.WEIGHT_TOLERANCE:
             flags.append(weights.mean_weight_flag(mean_weight, estimated))
-        unknown, cause = _unknown(found, steps, log)
+        unknown, cause = _unknown(found, steps, log, self.ratios[0][steps.rows])
+        unknown /= 1 + normalise  # normalised weights keep some estimate of it, and plain ones may lose it all
         lacking, gaps = weights.unsupported(log, self.ratios[0], _unlogged(study), matter.sum() / count)
         if unknown > MOST_UNKNOWN * log.span:
             flags.append(cause)
@@ -130,25 +132,31 @@ def _beyond_records(found: Sum, log: Log) -> float:
     return float(log.gamma**done * found.goes_on[-1] * steps * found.means[late].sum() / alive)
 
 
-def _unknown(found: Sum, steps: Steps, log: Log) -> tuple[float, str]:
+def _unknown(found: Sum, steps: Steps, log: Log, ratio: np.ndarray) -> tuple[float, str]:
     """The range of what may be earned once the records stop, or the weight has gathered on a few episodes; and why."""
     count, horizon = int(steps.edges[1]), log.returns.horizon
-    thin = found.effective < min(LEAST_EPISODES, count / 4)
+    # A log seldom holds the long episodes that would weigh most, so their effective number is foreseen from one step's.
+    recorded, kept = np.diff(steps.edges), weights.effective_rows(ratio) / len(ratio)
+    foreseen = recorded * kept ** np.arange(1, len(steps) + 1)
+    thin = (found.effective < min(LEAST_EPISODES, count / 4)) | (foreseen < np.minimum(LEAST_FORESEEN, recorded / 4))
     step = int(thin.argmax()) if thin.any() else len(steps)
     if horizon and step >= horizon:
         return 0.0, ""
     alive = found.goes_on[step - 1] if step else 1.0
     if thin.any():
-        alive = min(max(alive, np.diff(steps.edges)[step] / count), 1.0)
+        alive = min(max(alive, recorded[step] / count), 1.0)
     low, high = replace(log.returns, horizon=horizon and horizon - step).likely_bounds(log.reward, log.terminated)
+    left = min(found.effective[step], foreseen[step]) if thin.any() else 0
     when = f"from step {step + 1} on, " if len(steps) > 1 else ""
     cause = (
-        f"Heavy weights: {when}the estimate rests on the equivalent of {found.effective[step]:.0f} of the {count:,} "
+        f"Heavy weights: {when}the estimate rests on the equivalent of {left:.0f} of the {count:,} "
         "episodes. Use the auto estimator, or log a policy nearer this one."
         if thin.any()
         else f"The records stop after {step:,} steps, and later ones still count. Give a horizon, or use auto."
     )
-    return float(log.gamma**step * alive * (high - low)), cause
+    lifetime = 2 / max(1 - log.gamma * (1 - log.terminated.mean()), 1e-12)  # twice the log's, in discounted steps
+    width = min(high - low, lifetime * (max(log.reward.max(), 0) - min(log.reward.min(), 0)))
+    return float(log.gamma**step * alive * width), cause
 
 
 def _blur(found: Sum, others: list[Sum]) -> float:
