@@ -3,8 +3,8 @@
     python scripts/measure_gate.py [--logs 200] [--better-logs 200] [DESIGN ...]
 
 Candidate k always takes action k, and the baseline policy action 0. All actions are worth the same, which is the
-hardest case for the gate, until action 1 gets a bonus. Its lead is then six times the error that leads were seen to
-have with no bonus, so an interval that is too wide gets no easier test.
+hardest case for the gate, until action 1 gets a bonus. Its lead is then six of the standard errors that were reported
+with no bonus. Their actual error is printed too: it is smaller where `auto` shrinks equal actions together.
 """
 
 import argparse
@@ -83,11 +83,13 @@ def measure(name: str, logs: int, better_logs: int) -> Iterator[str]:
     # The log takes action 1 too, so its own return gains a share of the bonus.
     for baseline, view, share in ("a policy", lambda result: result, 1), ("the log", against_log, 1 - 1 / ACTIONS):
         null = [view(result) for result in equal]
-        error = np.sqrt(np.mean([lead.value**2 for result in null for lead in result.leads]))
+        gains = [result.difference(row.policy, result.baseline) for result in null for row in result.candidates]
+        error, actual = np.sqrt(np.mean(np.square([(gain.standard_error, gain.value) for gain in gains]), 0))
         better = map(view, design.results(6 * error / share / (design.horizon or 1), range(logs, logs + better_logs)))
         passes, uncorrected = sum(result.better for result in null), sum(map(passes_uncorrected, null))
         found = sum("1" in result.passed for result in better)
-        yield f"| {name} | {baseline} | {passes} of {logs} | {uncorrected} | {found} of {better_logs} |"
+        counts = f"{passes} of {logs} | {uncorrected} | {found} of {better_logs}"
+        yield f"| {name} | {baseline} | {counts} | {error:.2g} | {actual:.2g} |"
 
 
 def main() -> None:
@@ -96,7 +98,7 @@ def main() -> None:
     parser.add_argument("--logs", type=int, default=200, help="with no better candidate")
     parser.add_argument("--better-logs", type=int, default=200, help="with one")
     args = parser.parse_args()
-    print("| log | baseline | none better: passes | with no allowance | one better: passes |")
+    print("| log | baseline | none better: passes | with no allowance | one better: passes | standard error | actual |")
     for name in args.designs or DESIGNS:
         for line in measure(name, args.logs, args.better_logs):
             print(line, flush=True)

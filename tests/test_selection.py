@@ -31,7 +31,7 @@ def words(result):
 
 @pytest.mark.parametrize("count", [1, 3, 10])
 def test_the_gate_allows_for_the_number_of_candidates(count):
-    needed = 2 * scipy.stats.norm.isf(0.025 / count) + 0.5 + 3
+    needed = 2 * scipy.stats.norm.isf(min(0.025, 0.05 / count)) + 0.5 + 3
     for excess in (-0.01, 0.01):
         result = made([needed + excess] + [0] * (count - 1), error=2.0, reach=0.5, margin=3.0)
         assert (result.better, result.passed, result.beats_log) == (excess > 0, ["p0"] * (excess > 0), True)
@@ -41,7 +41,7 @@ def test_the_gate_allows_for_the_number_of_candidates(count):
 def test_an_interval_of_unknown_parts_is_scaled_whole():
     result = made([3.0] * 10, reach=0.5)
     old = replace(result, differences=[replace(gain, standard_error=None) for gain in result.differences])
-    assert old.leads[0].low == pytest.approx(3 - 2.46 / 1.96 * scipy.stats.norm.isf(0.0025), abs=1e-3)
+    assert old.leads[0].low == pytest.approx(3 - 2.46 / 1.96 * scipy.stats.norm.isf(0.005), abs=1e-3)
 
 
 def test_an_unreliable_candidate_never_passes():

@@ -19,8 +19,8 @@ _quantile = NormalDist().inv_cdf
 
 
 def critical_value(comparisons: int = 1) -> float:
-    """Standard errors to each side, for this many intervals to hold all at once (Bonferroni)."""
-    return _quantile(1 - (1 - LEVEL) / (2 * comparisons))
+    """Standard errors for this many lower bounds to hold all at once (Bonferroni), and no fewer than an interval's."""
+    return _quantile(1 - (1 - LEVEL) / max(comparisons, 2))
 
 
 def standing(winner: Estimate, row: Estimate, gap: Difference | None) -> Standing:
@@ -37,7 +37,7 @@ class Lead:
     """A candidate's value less the baseline's.
 
     Attributes:
-        low, high: an interval that allows for the number of candidates.
+        low, high: bounds that allow for the number of candidates. All the `low`s hold at once, as do the `high`s.
         percent: the lead as a share of the baseline's size, or None if the baseline may be 0.
         passes: whether the candidate is `ok`, and `low` is above the margin.
         more_data: for an `ok` candidate that leads by over the margin and does not pass, how many times as long the

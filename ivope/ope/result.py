@@ -107,7 +107,7 @@ class Result:
 
     @property
     def leads(self) -> list[choice.Lead]:
-        """Each candidate's lead over the baseline, best first, with intervals that hold all at once."""
+        """Each candidate's lead over the baseline, best first, with bounds that allow for their number."""
         if self.baseline is None:
             bases = {name: (log["return"], log["low"], log["high"]) for log in self.logs for name in log["policies"]}
         else:

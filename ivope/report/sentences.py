@@ -117,8 +117,8 @@ def _gate(result: "Result", digits: Digits) -> Iterator[str]:
     ruled_out = sum(known.high is not None and known.high < result.margin for known in leads) == count
     answer = ", ".join(passed) if passed else "none" if ruled_out else "not shown"
     allowance = f", allowing for {counted(count, 'candidate')}" * (count > 1)
-    ends = digits.interval(lead.low, lead.high, "+")
-    yield f"{question}: {answer}. The lead of {lead.policy} is {digits.lead(lead)}: {ends} at 95%{allowance}."
+    least = f"at least {digits(lead.low, '+')} at 95%{allowance}"
+    yield f"{question}: {answer}. The lead of {lead.policy} is {digits.lead(lead)}, and {least}."
     if not passed and lead.value > result.margin:
         if lead.more_data and lead.more_data < MOST_GROWTH:
             yield f"If that lead is real, a log about {_rounded_up(lead.more_data):,} times as long should show it."
