@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -154,9 +155,10 @@ def measure(path: str) -> dict[str, float]:
     """Run in a process of its own. The memory that the imported libraries take is not counted."""
     for module in ("ivope.io.logs.hdf5", "ivope.io.logs.tables", "pandas"):
         importlib.import_module(module)
-    before, start = resident_bytes("VmRSS"), time.process_time()
+    before = resident_bytes("VmRSS")
     data = ivope.load(path)
-    seconds, peak = time.process_time() - start, resident_bytes("VmHWM") - before
+    peak = resident_bytes("VmHWM") - before
+    seconds = min(timeit.repeat(lambda: ivope.load(path), timer=time.process_time, number=1, repeat=3))
     held = (part for value in vars(data).values() for part in (value.values() if isinstance(value, dict) else [value]))
     size = sum(part.nbytes for part in held if isinstance(part, np.ndarray))
     return {"seconds": seconds, "size": size, "peak": peak}
