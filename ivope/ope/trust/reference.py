@@ -60,12 +60,7 @@ class Evidence:
         """Whether the model-free answer can stand alone: its bias is within its noise, or is of no consequence."""
         route = self._free_route(Question())
         steady = route.bias <= max(2 * route.deviation, 2e-3 * self.log.span)
-        return (
-            steady
-            and bool(self.log.n_actions)
-            and not self.lucky
-            and not optimism.is_quirky(self.study, self.free.final.rows)
-        )
+        return steady and not optimism.is_quirky(self.study, self.free.final.rows)
 
     def model_free(self, question: Question) -> Finding:
         route, solve = self._free_route(question), self.free.final
@@ -85,7 +80,7 @@ class Evidence:
 
         # The model pools more rows than its check does, so a correction counts only as far as it is beyond its noise.
         correction = mix.value - simulated
-        real = beyond_noise(correction, mix.influence) + float(np.var(members, ddof=1))
+        real = max(correction**2 - 2 * mix.deviation**2, 0.0) + float(np.var(members, ddof=1))
         route = replace(mix, value=simulated + correction * real / max(real + mix.deviation**2, 1e-300))
         # A policy that was fitted on these rows leads the model in them by luck. So does one that knows more than it.
         suspect = bool(self.log.n_actions) and not signal and correction > Z * mix.deviation
@@ -95,7 +90,6 @@ class Evidence:
 
         evidence = {"model": simulated, "held_out_bias": model.value - simulated, "model_free": free.value}
         evidence |= {"model_error": model.bias, "model_free_error": free.bias, "model_free_share": share}
-        evidence |= {"_": self.dump | dict(fitted=bool(fitted))}
         fit = Fit(check.backups.q) if question == Question() else None
         why = flags.FITTED if fitted else BOTH
         finding = Finding(route.value, fit, diagnostics=evidence, chosen="model+model-free", why=why)
@@ -124,13 +118,6 @@ class Evidence:
         value, smooth = (float(solve.start_values(starts, forest)[:, signal].mean()) for forest in (True, False))
         influence = np.einsum("nk,nk->n", self.weights(segment), solve.residual[..., signal])
         bias = np.hypot(value - self.free.pilot[starts, signal].mean(), (value - smooth) / 2)
-        self.dump = dict(
-            e3=value,
-            smooth=smooth,
-            pilot=float(self.free.pilot[starts, signal].mean()),
-            se3=float(np.linalg.norm(influence)),
-            rel=len(solve.value.view.relevant),
-        )
         return Route(value, self._by_row(influence), float(bias))
 
     def _routes(self, question: Question) -> tuple[Route, Route]:
@@ -149,17 +136,6 @@ class Evidence:
         room = check.room(weights, signal)
         bias = float(np.sqrt(sum(squares) + min(room, 0) ** 2))
         model = Route(float(np.median(members)) + correction, self._by_row(influence, check.places), bias)
-        self.dump |= dict(
-            m=float(np.median(members)),
-            members=members.tolist(),
-            b2=correction,
-            se2=model.deviation,
-            b1=other,
-            se12=float(np.linalg.norm(influence - other_influence)),
-            cov=float(model.influence @ free.influence),
-            room=room,
-            mc=float(check.rollouts.error[signal]),
-        )
         return model, replace(free, bias=float(np.hypot(free.bias, max(room, 0))))
 
     def _judged(
@@ -176,9 +152,6 @@ class Evidence:
         values = solve.start_values(self.free.starts(self.log, question.segment))[:, question.signal]
         starts, own = start_influence(values.clip(*log.likely_bounds), log), np.hypot(route.bias, 1e-6 * log.span)
         spread = Uncertainty(route.influence, starts, float(own), *reach(route.influence))
-        self.dump |= dict(st=float(np.linalg.norm(starts)), dn=spread.down, up=spread.up)
-        if "_" in finding.diagnostics:
-            finding.diagnostics["_"] |= self.dump
         finding = replace(
             finding,
             uncertainty=spread.reaching(route.value, lowest, route.value),
