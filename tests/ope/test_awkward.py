@@ -168,6 +168,18 @@ def test_a_policy_that_memorised_a_continuous_log_gets_no_credit_for_noise():
     assert abs(result.estimates[0].value) < 0.4 and not result.beats_log
 
 
+def test_the_best_rule_in_a_deterministic_log_is_not_taken_for_a_fitted_one():
+    def step(state, action, rng):
+        after = np.minimum(state + (action == state[:, 0] % 4)[:, None], 5)
+        return after, 1.0 * (after[:, 0] == 5), after[:, 0] == 5
+
+    data = recorded(
+        lambda count, rng: np.zeros((count, 1), int), step, lambda s, rng: rng.integers(4, size=len(s)), 200, 30
+    )
+    row = only(data, lambda obs: obs[:, 0] % 4, gamma=0.9)
+    assert row.value == pytest.approx(0.9**4) and "noise" not in row.why
+
+
 def test_an_interval_over_much_of_the_range_is_never_ok():
     state = np.random.default_rng(0).integers(2, size=41)
     data = ivope.Transitions(state[:-1], np.zeros(40), (np.arange(40) % 8 == 3), state[1:], np.arange(40) % 4 == 3)

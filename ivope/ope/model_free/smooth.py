@@ -45,7 +45,8 @@ class Basis:
         width, deviations = inputs.state.shape[1] + inputs.choice.shape[1], inputs.deviation.shape[1]
         others = inputs.others.shape[1] if inputs.others.shape[1] <= room / 2 else 0
         crossed = int(min(width, room / 4 / max(deviations, 1)))
-        pairs, deviation_pairs = _pairs(width, room / 2), _pairs(deviations * continuous, room / 10)
+        pairs = max((_pairs(own, 0.6 * room) for own in (width, inputs.state.shape[1])), key=lambda own: len(own[0]))
+        deviation_pairs = _pairs(deviations * continuous, room / 10)
         used = width + others + deviations * (crossed + 1) + len(pairs[0]) + len(deviation_pairs[0])
         count = int(max(room - used, room / 4, 2))
         sample = inputs.take(rng.choice(len(weight), 30 * count, p=weight / weight.sum()))

@@ -13,15 +13,16 @@ from ivope.ope.data.log import Log
 from ivope.ope.model_free.forest import Forest, grow
 from ivope.ope.model_free.inputs import Inputs, View
 from ivope.ope.model_free.projection import Projection, Values, discount, stage_edges, times
-from ivope.ope.model_free.smooth import Basis, effective_rows, smooth_projection
+from ivope.ope.model_free.smooth import MOST_FEATURES, ROWS_PER_FEATURE, Basis, effective_rows, smooth_projection
 from ivope.ope.study import Study
 
 MOST_ROWS = 200_000
 PILOT_TREES, TREES = 8, 20
 ROUNDS = 2
+
 KEPT_SHARE = 0.2
 EVEN = 0.02
-LEAST_ROWS = 3000
+LEAST_ROWS = ROWS_PER_FEATURE * MOST_FEATURES
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,7 @@ class Solve:
     Attributes:
         residual: what they leave `[rows, stages, signals]`, enlarged for each row's leverage.
         at_starts: the smooth and the forest's features at the start states.
+        belief: the share of the forest's correction that is made.
     """
 
     rows: np.ndarray
@@ -61,6 +63,7 @@ class Solve:
     rough: Projection
     residual: np.ndarray
     at_starts: tuple[np.ndarray, np.ndarray]
+    belief: float
 
     def start_values(self, starts: np.ndarray, with_forest: bool = True) -> np.ndarray:
         smooth, rough = (features[starts] for features in self.at_starts)
@@ -69,7 +72,7 @@ class Solve:
     def weights(self, starts: np.ndarray) -> np.ndarray:
         """The forest's weights on rows, adjusted to balance the smooth features too."""
         smooth, rough = (features[starts].mean(0, dtype=np.float64) for features in self.at_starts)
-        visits = self.rough.forward(self.rough.starting(rough))
+        visits = self.rough.forward(self.rough.starting(self.belief * rough))
         imbalance = (
             self.smooth.starting(smooth) + self.smooth.inflow(visits.before) - times(self.smooth.own.T, visits.now)
         )
@@ -77,7 +80,7 @@ class Solve:
 
     def weights_at(self, features: tuple[np.ndarray, np.ndarray], visits: np.ndarray) -> np.ndarray:
         """Weights on rows that stand for given states, which have these `features` and `visits` `[states, stages]`."""
-        weights = self.rough.spread(times(features[1].T, visits))
+        weights = self.belief * self.rough.spread(times(features[1].T, visits))
         return weights + self.smooth.spread(times(features[0].T, visits) - times(self.smooth.own.T, weights))
 
 
@@ -172,18 +175,21 @@ class _Steps:
             _splittable(view, self.inputs, smooth.own @ index),
             _splittable(view, self.following, smooth.following @ index),
         )
+        stayed = (self.following.state == self.inputs.state).all(1) & (carry > 0)
         shown = left if carried is None else y + carried - level
         for count in forests:
-            # The last two keep apart rows that differ in value, and rows that the logger gave unlike chances.
-            others = np.stack([(shown + level)[..., 0].mean(1), np.log(self.weight)], 1)[:, None]
+            # The others keep apart rows that differ in value, in their chance under the logger, and in being stuck.
+            others = np.stack([(shown + level)[..., 0].mean(1), np.log(self.weight), stayed], 1)[:, None]
             targets = np.column_stack([_standard(shown, focus), _standard(others, focus) / 2])
             forest, rough, leverage = grow(x, next_x, targets, carry, self.weight, focus, count, returns, self.rng)
             change = rough.backward(left)
             shown = left + rough.carried(change.after)
+        belief = _belief(rough, leverage, left[..., 0].mean(1), focus)
+        change, leverage = Values(*(belief * part for part in change)), belief * leverage
         leverage = leverage + len(index) / effective_rows(focus) * (1 - leverage)
         value = Value(view, basis, values, index, forest, change)
         residual = (rough.residual(left, change).T / np.sqrt(1 - leverage.clip(max=0.75))).T
-        return Solve(self.rows, value, smooth, rough, residual, value.features(self.at_starts)), focus
+        return Solve(self.rows, value, smooth, rough, residual, value.features(self.at_starts), belief), focus
 
 
 def choices(study: Study, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -205,6 +211,13 @@ def _action_ratio(study: Study, rows: np.ndarray, choice: np.ndarray) -> np.ndar
     ratio = choice[np.arange(len(rows)), log.action[rows]] / study.whole.behaviour.logged[rows]
     # Truncated as Ionides (2008) does.
     return np.minimum(ratio, np.sqrt(len(rows)) * np.minimum(ratio, len(rows) ** 0.5).mean())
+
+
+def _belief(rough: Projection, leverage: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> float:
+    """The most that the slope of the residuals on the forest's leave-one-out predictions of them could be, up to 1."""
+    predicted = times(rough.own, rough.regress(residual)) - leverage * residual
+    terms = weight * predicted * residual
+    return float(np.clip((terms.sum() + 2 * np.linalg.norm(terms)) / (weight @ predicted**2 + 1e-300), 0, 1))
 
 
 def _nearness(deviation: np.ndarray) -> np.ndarray:

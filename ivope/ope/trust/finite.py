@@ -62,7 +62,9 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
             counts.projection(chances, counts.credit * own) for own in (advantages.real, advantages.unlucky(rng))
         )
         sober, hopeful = sorted(min(float(own.backward(y).now[start, 0].mean()), value) for own in projections)
-        if luck > Z + 0.5 and allow_for_fit:
+        if value - sober < spread.deviation / 4 + 1e-6 * log.span:  # as in a deterministic log, whose ties are no luck
+            luck = 0.0
+        elif luck > Z + 0.5 and allow_for_fit:
             value, why = sober, flags.FITTED
             spread = spread.reaching(value, value, min(hopeful, sober + (Z + 1) * spread.deviation))
         else:

@@ -22,6 +22,8 @@ WIDEST = 0.25
 NEGLIGIBLE = 0.02
 
 LEAST_ROWS = 30
+ROWS_PER_STEP = 10  # where no model can be trusted to bridge them
+HIDDEN_SHIFT = 3  # how far a policy may move what is hidden, in standard deviations of the part that shows
 
 ENDLESS = (
     "Endless episodes: under this policy some go on far longer than any in the log, so at gamma 1 the return may have "
@@ -99,10 +101,13 @@ def _unlogged(coverage: Coverage, log: Log) -> str:
     )
 
 
-def with_strength(finding: Finding, rows: float, log: Log) -> Finding:
-    """Flags an estimate that rests on few effective `rows`, unless they are much of the log."""
+def with_strength(finding: Finding, rows: float, log: Log, steps: float = 0.0) -> Finding:
+    """Flags an estimate that rests on few effective `rows`, unless they are much of the log.
+
+    If they alone must carry a policy for so many `steps`, more are needed: a wall or a trap can hide between them.
+    """
     finding = replace(finding, diagnostics=finding.diagnostics | {"effective_rows": rows})
-    least = min(LEAST_ROWS, len(log) / 20)
+    least = min(max(LEAST_ROWS, ROWS_PER_STEP * steps), len(log) / 20)
     if rows >= least:
         return finding
     flag = (
@@ -117,6 +122,7 @@ def with_memory(finding: Finding, shift: float, log: Log) -> Finding:
     spread = finding.uncertainty
     if spread is None or not shift > 0:
         return finding
+    shift *= HIDDEN_SHIFT
     widened = replace(spread, down=spread.down + shift, up=spread.up + shift)
     finding = replace(finding, uncertainty=widened, diagnostics=finding.diagnostics | {"history_shift": shift})
     if shift <= max(Z * spread.deviation, NEGLIGIBLE / 4 * log.span):

@@ -15,20 +15,25 @@ LEAST_PAIRS, MOST_PAIRS = 200, 30_000
 def memory(log: Log, free: ModelFree, places: np.ndarray, residual: np.ndarray) -> float:
     """The size of the part of `residual` `[places, stages]` that the step before predicts, and the present does not.
 
-    A fit's own errors also show in the step before. They show more in the present state, and then do not count.
+    A fit's own errors also show in the step before. They show far more in the present state, and then do not count.
     """
     solve, before = free.final, _predecessors(log)[free.final.rows[places]]
     kept = np.flatnonzero(before >= 0)[:MOST_PAIRS]
     present, before, residual = solve.smooth.own[places[kept]], before[kept], residual[kept].mean(1)
     if len(kept) < 5 * present.shape[1] or residual.std() <= 1e-9 * log.span:
         return 0.0
-    scalars = np.column_stack([residual, log.reward[before], log.action[before], free.ratio[before].clip(max=3)])
-    view, scalars = solve.value.view, (scalars - scalars.mean(0)) / (scalars.std(0) + 1e-300)
-    columns = np.column_stack([scalars, view.columns(log.obs[before])[:, view.relevant]]).astype(np.float32).clip(-6, 6)
+    # The value of the state before is the likeliest single sign. Other actions' rows lack it, so it is found anew.
+    earlier = solve.value.view.columns(log.obs[before])[:, solve.value.view.relevant]
+    known = np.c_[free.inputs.state[places[kept]], np.ones(len(kept))]
+    slopes = np.linalg.lstsq(known, present @ solve.value.index, rcond=1e-4)[0][:-1]
+    scalars = np.c_[residual, earlier @ slopes, log.reward[before], log.action[before], free.ratio[before].clip(max=3)]
+    scalars = (scalars - scalars.mean(0)) / (scalars.std(0) + 1e-300)
+    columns = np.column_stack([scalars, earlier]).astype(np.float32).clip(-6, 6)
     gram, cross = (weighted_products(present, np.ones(len(kept)), right) for right in (present, columns))
     fitted = present @ np.linalg.solve(gram + 0.1 * np.eye(len(gram)), cross).astype(np.float32)
     by_present, left = max(float(fitted[:, 0].var()) - present.shape[1] / len(kept), 0.0), columns - fitted
-    return float(residual.std() * np.sqrt(max(_explained(left[:, 0], left[:, 1:]) - by_present, 0.0)))
+    explained = max(_explained(left[:, 0], left[:, 1:stop]) for stop in (scalars.shape[1], None))
+    return float(residual.std() * np.sqrt(max(explained - by_present / 4, 0.0)))
 
 
 def finite_memory(counts: Counts, residual: np.ndarray, values: np.ndarray) -> float:

@@ -46,23 +46,27 @@ class Backups:
     value: Value
     seed: int
 
-    def draws(self, obs: np.ndarray, action: np.ndarray, count: int) -> np.ndarray:
-        """`[count, n, stages, signals]`. The rows are dealt to the members in equal, consecutive parts."""
+    def draws(self, obs: np.ndarray, action: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Backups `[count, n, stages, signals]`, and the mean of V(s') given that the episode goes on.
+
+        The rows are dealt to the members in equal, consecutive parts.
+        """
         generator, rng = generator_for(self.seed, self.dynamics.device), np.random.default_rng(self.seed)
-        found = []
+        found, going, mass = [], np.zeros(1), np.full(1, 1e-9)
         for _ in range(count):
             step = self.dynamics.step(obs, action, generator)
-            parts = (step.next_obs[part] for part in chunks(len(obs), 32))
+            parts, survival = (step.next_obs[part] for part in chunks(len(obs), 32)), step.survival[:, None, None]
             values = np.concatenate([self.value.after(own, self.log.ask(self.policy, own, rng)) for own in parts])
-            found.append(step.reward[:, None] + self.log.gamma * step.survival[:, None, None] * values)
-        return np.array(found)
+            found.append(step.reward[:, None] + self.log.gamma * survival * values)
+            going, mass = going + (survival + 1e-9 / count) * values, mass + survival
+        return np.array(found), going / mass
 
     def q(self, points: np.ndarray) -> np.ndarray:
         """Q on flat observations, followed by any continuous action: `[n, actions]`, or `[n, 1]`."""
         obs, members = np.tile(points[:, : self.log.layout.size], (self.dynamics.members, 1)), self.dynamics.members
         actions = [np.full(len(obs), action) for action in range(self.log.n_actions or 0)]
         actions = actions or [np.tile(points[:, self.log.layout.size :], (members, 1))]
-        means = [self.draws(obs, action, Q_DRAWS)[..., 0, 0].reshape(-1, len(points)).mean(0) for action in actions]
+        means = [self.draws(obs, action, Q_DRAWS)[0][..., 0, 0].reshape(-1, len(points)).mean(0) for action in actions]
         return np.column_stack(means)
 
 
@@ -73,6 +77,7 @@ class ModelCheck:
     Attributes:
         residual: `[places, stages, signals]`.
         noise: the part of its square that is due to the model's draws.
+        drift: the same for V(s') alone, which rewards and ends do not drown. It means nothing on a terminal row.
     """
 
     backups: Backups
@@ -81,6 +86,7 @@ class ModelCheck:
     places: np.ndarray
     residual: np.ndarray
     noise: np.ndarray
+    drift: np.ndarray
 
     @classmethod
     def of(cls, study: Study, free: ModelFree) -> "ModelCheck":
@@ -91,11 +97,20 @@ class ModelCheck:
         dealt = np.concatenate([np.resize(part, max(map(len, parts))) for part in parts])
         count = int(np.clip(min(DRAWN_ROWS, 2**24 // log.obs.shape[1]) // len(dealt), 2, MOST_DRAWS))
         places, first = np.unique(dealt, return_index=True)
-        drawn = backups.draws(log.obs[solve.rows[dealt]], log.action[solve.rows[dealt]], count)[:, first]
+        drawn, going = backups.draws(log.obs[solve.rows[dealt]], log.action[solve.rows[dealt]], count)
+        drawn, going = drawn[:, first], going[first]
         rows, value = solve.rows[places], solve.value
         following = times(solve.smooth.following, value.smooth.after) + times(solve.rough.following, value.rough.after)
         real = log.signals[rows, None] + log.gamma * ~log.terminated[rows, None, None] * following[places]
-        return cls(backups, rollouts_of(study), solve, places, real - drawn.mean(0), drawn.var(0, ddof=1) / count)
+        return cls(
+            backups,
+            rollouts_of(study),
+            solve,
+            places,
+            real - drawn.mean(0),
+            drawn.var(0, ddof=1) / count,
+            following[places] - going,
+        )
 
     def weights(self, segment: int | None) -> np.ndarray:
         """Weights `[rows, stages]` that stand for where the model says that the policy goes."""

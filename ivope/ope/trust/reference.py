@@ -60,7 +60,9 @@ class Evidence:
         """Whether the model-free answer can stand alone: its bias is within its noise, or is of no consequence."""
         route = self._free_route(Question())
         steady = route.bias <= max(2 * route.deviation, 2e-3 * self.log.span)
-        return steady and not optimism.is_quirky(self.study, self.free.final.rows)
+        weights = self.weights(None).sum(1)
+        ample = effective_rows(weights) > flags.ROWS_PER_STEP * weights.sum()
+        return steady and ample and not optimism.is_quirky(self.study, self.free.final.rows)
 
     def model_free(self, question: Question) -> Finding:
         route, solve = self._free_route(question), self.free.final
@@ -94,9 +96,15 @@ class Evidence:
         why = flags.FITTED if fitted else BOTH
         finding = Finding(route.value, fit, diagnostics=evidence, chosen="model+model-free", why=why)
         covered = self._model_coverage if share < 0.9 else self._logged_coverage
-        memory = markov.memory(self.log, self.free, check.places, check.residual[..., signal])
+        going = ~(self.log.terminated | self.log.borrowed)[self.free.final.rows[check.places]]
+        memory = max(
+            markov.memory(self.log, self.free, check.places, check.residual[..., signal]),
+            markov.memory(self.log, self.free, check.places[going], check.drift[going, :, signal]),
+        )
         lowest = max(simulated, mix.value - optimism.MOST_LUCK * mix.deviation) - mix.deviation if suspect else np.inf
-        finding = self._judged(finding, question, route, covered, memory, lowest)
+        finding = self._judged(
+            finding, question, route, covered, memory, lowest, abs(correction) > (Z + 1) * mix.deviation and share > 0.5
+        )
         if check.rollouts.unfinished > flags.MOST_UNFINISHED and share < 0.9:
             finding = flags.with_flag(finding, flags.ENDLESS, self.study.about(question).log, 1.0)
         return finding
@@ -146,8 +154,9 @@ class Evidence:
         covered: Coverage,
         memory: float,
         lowest: float = np.inf,
+        alone: bool = True,
     ) -> Finding:
-        """With its interval, which reaches down to `lowest`, and its flags."""
+        """With its interval, which reaches down to `lowest`, and its flags. It is `alone` if no model bears it out."""
         log, solve, weights = self.study.about(question).log, self.free.final, self.weights(question.segment).sum(1)
         values = solve.start_values(self.free.starts(self.log, question.segment))[:, question.signal]
         starts, own = start_influence(values.clip(*log.likely_bounds), log), np.hypot(route.bias, 1e-6 * log.span)
@@ -157,7 +166,7 @@ class Evidence:
             uncertainty=spread.reaching(route.value, lowest, route.value),
             diagnostics=finding.diagnostics | {"likely_bias": route.bias},
         )
-        finding = flags.with_strength(finding, effective_rows(weights), log)
+        finding = flags.with_strength(finding, effective_rows(weights), log, alone * weights.sum())
         # What history predicts matters as far as the policy differs from the logger.
         ratio = self.free.ratio[solve.rows]
         distance = np.maximum(ratio - 1, 0).sum() / max(ratio.sum(), 1e-300) if log.n_actions else 1.0
