@@ -14,7 +14,7 @@ NOT_FINITE = "tabular needs discrete actions and states that recur, which this l
 
 @dataclass(frozen=True, kw_only=True)
 class Tabular(Settings):
-    """Dynamic programming on the logged frequencies. A state and action that the log lacks is like its state's others."""
+    """Dynamic programming on the logged frequencies. An action that a state lacks is like that state's others."""
 
     name: ClassVar[str] = "tabular"
 

@@ -106,8 +106,8 @@ class Counts:
     def credit(self) -> np.ndarray:
         """How far each cell's own rows are believed, against its state's.
 
-        Not at all where it has none. A cell whose few rows all stayed put would hold the policy for ever, so it gets one
-        more row, by the chance that this would lead somewhere new.
+        Not at all where it has none. A cell whose few rows all stayed put would hold the policy for ever, so it gets
+        one more row, by the chance that this would lead somewhere new.
         """
         stayed = self.total((self.next_state == self.state) & ~self.log.terminated) == self.rows
         return self.rows / np.maximum(self.rows + stayed * self.new_outcome, 1e-300)

@@ -146,7 +146,7 @@ class _Steps:
         return base / base.sum()
 
     def focused(self, visits: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        """Weights near `visits` `[rows, stages]`. Any that depend only on the state and action leave the moments true."""
+        """Weights near `visits` `[rows, stages]`. Any function of the state and action keeps the moments true."""
         visits = visits.sum(1).clip(min=0)
         focus = (1 - KEPT_SHARE) * visits / max(visits.sum(), 1e-300) + KEPT_SHARE * earlier
         # Enough rows must still count.

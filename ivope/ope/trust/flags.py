@@ -128,8 +128,8 @@ def with_memory(finding: Finding, shift: float, log: Log) -> Finding:
     if shift <= max(Z * spread.deviation, NEGLIGIBLE / 4 * log.span):
         return finding
     flag = (
-        f"The state is not Markov: the step before predicts what happens next, enough to move the value by {shift:.2g}. "
-        "Add what is missing to the observation, such as speeds or the previous observation."
+        f"The state is not Markov: the step before predicts what happens next, enough to move the value by "
+        f"{shift:.2g}. Add what is missing to the observation, such as speeds or the previous observation."
     )
     return with_flag(finding, flag, log)
 

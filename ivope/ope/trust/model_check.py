@@ -1,7 +1,7 @@
 """The learned model, tried on rows that it was not trained on, in the one direction that moves a policy's value.
 
-Its error in the value is the sum, over the policy's visits, of the real backup r + gamma V(s') less the model's. V comes
-from the model-free route, so the test shares nothing of the model's representation.
+Its error in the value is the sum, over the policy's visits, of the real backup r + gamma V(s') less the model's. V
+comes from the model-free route, so the test shares nothing of the model's representation.
 """
 
 from dataclasses import dataclass
@@ -127,7 +127,7 @@ class ModelCheck:
         return own.value.features(own.value.view(obs, own.log.ask(own.policy, obs, np.random.default_rng(own.seed))))
 
     def room(self, weights: np.ndarray, signal: int) -> float:
-        """The bias that the worse route's greater residuals leave room for. It is negative if that route is the model."""
+        """The bias that the worse route's greater residuals leave room for. Negative if that route is the model."""
         sizes = np.abs(weights[self.places]) / max(np.abs(weights[self.places]).sum(), 1e-300)
         squares = self.solve.residual[self.places, :, signal] ** 2 - self.residual[..., signal] ** 2
         excess = (sizes * (squares + self.noise[..., signal])).sum(1)

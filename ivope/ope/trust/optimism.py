@@ -20,7 +20,7 @@ MOST_NUMBERS = 4 * 10**6
 
 
 def quirks(study: Study) -> np.ndarray:
-    """For each row, how far the policy's taking its action is a surprise to a smooth, cross-fitted copy of the policy."""
+    """For each row, how far a smooth, cross-fitted copy of the policy fails to foresee that it takes that action."""
 
     def find() -> np.ndarray:
         log, rows = study.log, spread_rows(len(study.log), TESTED_ROWS)
@@ -95,7 +95,7 @@ class Advantages:
         return float((mine @ unit - (known @ unit).mean()) / ((known @ unit).std() + 1e-12))
 
     def unlucky(self, rng: np.random.Generator) -> np.ndarray:
-        """The share of each advantage that is left once the luck of choosing the best observed action is taken off.
+        """The share of each advantage that is left without the luck of choosing the best observed action.
 
         That luck is Stein's covariance of the choice with the noise, found by adding a little more noise. It needs no prior,
         so it also sees near ties at the top among actions that differ widely.

@@ -120,13 +120,13 @@ class Evidence:
         return self._weights[segment]
 
     def _free_route(self, question: Question) -> Route:
-        """Its bias is judged by how far the pilot, and the smooth features alone, were from it."""
+        """Its bias is judged by how far the pilot, and the smooth features alone, were from it. Noise hides some."""
         (signal, segment), solve = question, self.free.final
         starts = self.free.starts(self.log, segment)
         value, smooth = (float(solve.start_values(starts, forest)[:, signal].mean()) for forest in (True, False))
         influence = np.einsum("nk,nk->n", self.weights(segment), solve.residual[..., signal])
-        bias = np.hypot(value - self.free.pilot[starts, signal].mean(), (value - smooth) / 2)
-        return Route(value, self._by_row(influence), float(bias))
+        signs = value - self.free.pilot[starts, signal].mean(), (value - smooth) / 2, np.linalg.norm(influence) / 2
+        return Route(value, self._by_row(influence), float(np.linalg.norm(signs)))
 
     def _routes(self, question: Question) -> tuple[Route, Route]:
         """The model's value with its held-out correction, and the model-free one."""

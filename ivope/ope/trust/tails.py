@@ -20,7 +20,7 @@ def reach(influence: np.ndarray) -> tuple[float, float]:
 
 
 def _unseen_tail(terms: np.ndarray) -> float:
-    """What a power-law tail adds on average past the largest term that a sample this long shows, by Hill's estimator."""
+    """What a power-law tail adds past the largest term that a sample this long shows, by Hill's estimator."""
     terms = terms[terms > 0]
     if (count := int(len(terms) ** 0.5)) < 5:
         return 0.0
@@ -30,7 +30,7 @@ def _unseen_tail(terms: np.ndarray) -> float:
 
 
 def wilson(variance: float, size: float) -> tuple[float, float]:
-    """The same, from the sum's variance v and the `size` m of a typical term, which is its third moment over its second.
+    """The same, from the sum's variance v and the `size` m of a typical term: its third moment over its second.
 
     A log that is short of rare large terms understates both their mean and their variance. The variance at a truth d
     away is v + m d, so the far end solves d^2 = z^2 (v + m d). For counts of rare events this is Wilson's interval.
