@@ -9,8 +9,8 @@ import torch
 
 from ivope.ope.data.log import Log
 from ivope.ope.data.transitions import Transitions
-from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.model.dynamics import Dynamics
+from ivope.ope.supervised.behaviour import Behaviour
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ivope
+from ivope.ope.tails import reach
 from ivope.ope.trust.routes import Route, mixed
-from ivope.ope.trust.tails import reach
 from tests.problems import always, only
 
 

@@ -11,11 +11,11 @@ from ivope.ope.data.policies import Policy, draw_actions
 from ivope.ope.evaluators.dice import DICE
 from ivope.ope.evaluators.dr import DR
 from ivope.ope.evaluators.ips import SNIPS
-from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.importance.sums import Steps, per_decision
 from ivope.ope.returns import Return
 from ivope.ope.shared import Shared
 from ivope.ope.study import Study
+from ivope.ope.supervised.behaviour import Behaviour
 
 ALL = ["ips", "snips", "dr", "dice"]
 STATES, SEEDED = 6, np.random.default_rng(0)

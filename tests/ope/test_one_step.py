@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 import ivope
 from ivope.ope.data.policies import draw_actions
 from ivope.ope.importance import glm
-from ivope.ope.importance.folds import Folds
+from ivope.ope.supervised.folds import Folds
 
 N = 3000
 GAIN = 1 / np.sqrt(2 * np.pi)  # the mean of max(x, 0)

@@ -11,11 +11,11 @@ import numpy as np
 
 from ivope.iv import Fit
 from ivope.ope.importance.flow import Flow, PolicyFeatures, in_parts
-from ivope.ope.importance.folds import Folds
 from ivope.ope.importance.modelled import Pairs, reward_model
 from ivope.ope.importance.rewards import MeanReward
 from ivope.ope.importance.weighting import Weighting
 from ivope.ope.study import Finding, Study
+from ivope.ope.supervised.folds import Folds
 
 FOLDS = 2
 MOST_ROWS = 200_000

@@ -16,8 +16,8 @@ import scipy.sparse
 from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import spread_rows
 from ivope.ope.data.log import Log
-from ivope.ope.importance.basis import Basis, Cells
 from ivope.ope.study import Study
+from ivope.ope.supervised.basis import Basis, Cells
 
 SHARED_FEATURES = 128
 ACTION_FEATURES = 256  # over all the actions

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.special
 
-from ivope.ope.importance.folds import Folds
+from ivope.ope.supervised.folds import Folds
 
 EVIDENCE_STEPS = 10
 POOLING = 3.0  # the degrees of freedom with which a feature's variance is drawn to that of its group

@@ -7,9 +7,9 @@ import scipy.special
 
 from ivope.ope.importance import glm, weights
 from ivope.ope.importance.choices import Choices
-from ivope.ope.importance.folds import convex_weights, held_out
 from ivope.ope.importance.rewards import RewardModel, states, tree_member
 from ivope.ope.study import Study
+from ivope.ope.supervised.folds import convex_weights, held_out
 
 EDGE = 1e-4  # keeps log-odds finite
 MOST_CHANCES = 2_000_000  # rows x actions, up to which the logger's chances are listed

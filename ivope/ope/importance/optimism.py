@@ -14,12 +14,12 @@ from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import spread_rows
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import PolicyFailed
-from ivope.ope.importance.basis import Basis, Cells, by_action
-from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.importance.correction import Correction
 from ivope.ope.importance.modelled import Modelled, choices_of, ratios_of
 from ivope.ope.importance.rewards import states
 from ivope.ope.study import Study
+from ivope.ope.supervised.basis import Basis, Cells, by_action
+from ivope.ope.supervised.behaviour import Behaviour
 
 # In standard errors. Small trees and weighted classifiers that pass the tests gained up to 5 from pure noise.
 SIMPLE_FIT = 6.0

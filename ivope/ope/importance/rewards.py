@@ -15,9 +15,9 @@ import scipy.special
 
 from ivope.ope.data.log import Log
 from ivope.ope.importance import glm
-from ivope.ope.importance.basis import Basis, Cells, by_action
-from ivope.ope.importance.folds import Folds, Predictor, convex_weights, held_out
-from ivope.ope.importance.trees import boosted
+from ivope.ope.supervised.basis import Basis, Cells, by_action
+from ivope.ope.supervised.folds import Folds, Predictor, convex_weights, held_out
+from ivope.ope.supervised.trees import boosted
 
 MOST_ROWS = 200_000
 MOST_FEATURES = 160

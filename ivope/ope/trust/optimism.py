@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ivope.numerics.sampling import spread_rows
-from ivope.ope.importance.behaviour import Behaviour
 from ivope.ope.model_free.counts import Counts
 from ivope.ope.study import Study
+from ivope.ope.supervised.behaviour import Behaviour
 from ivope.ope.uncertainty import Z
 
 MOST_LUCK = 10.0  # in standard errors; fitted Q iteration with trees gains 4 to 9

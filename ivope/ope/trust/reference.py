@@ -13,11 +13,11 @@ from ivope.iv import Fit
 from ivope.ope.model_free.smooth import effective_rows
 from ivope.ope.model_free.solve import ModelFree
 from ivope.ope.study import Finding, Question, Study
+from ivope.ope.tails import reach
 from ivope.ope.trust import flags, markov, optimism
 from ivope.ope.trust.model_check import ModelCheck, member_values
 from ivope.ope.trust.routes import Route, beyond_noise, mixed
 from ivope.ope.trust.support import Coverage, coverage, logged_visits
-from ivope.ope.trust.tails import reach
 from ivope.ope.uncertainty import Uncertainty, Z, start_influence
 
 ALONE = "the policy is known only at logged states, so the value comes from the logged rows alone."

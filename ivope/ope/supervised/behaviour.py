@@ -11,9 +11,9 @@ import scipy.special
 
 from ivope.numerics.chunks import chunks
 from ivope.ope.data.log import Log
-from ivope.ope.importance.basis import Basis, Cells
-from ivope.ope.importance.folds import Folds, Predictor, convex_weights, held_out
-from ivope.ope.importance.trees import boosted
+from ivope.ope.supervised.basis import Basis, Cells
+from ivope.ope.supervised.folds import Folds, Predictor, convex_weights, held_out
+from ivope.ope.supervised.trees import boosted
 
 FOLDS = 3
 MOST_ROWS = 30_000

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ivope.ope.importance.folds import Predictor
+from ivope.ope.supervised.folds import Predictor
 
 PATIENCE = 5
 

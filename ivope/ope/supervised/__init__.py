@@ -1,0 +1,1 @@
+"""Cross-fitted supervised models on a log's rows, among them the logging policy's."""
