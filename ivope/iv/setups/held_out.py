@@ -78,8 +78,8 @@ class HeldOut(Setup):
 
     @property
     def weight_decay(self) -> float:
-        """More beside covariates, where x may vary little given them."""
-        return (2.0 if self.covariates else 0.3) * min(1.0, 5000 / len(self.scaled))
+        """More where the moments hold h loosely: beside covariates, or with more treatments than instruments."""
+        return (0.3 if self.treatments and not self.covariates else 2.0) * min(1.0, 10_000 / len(self.scaled))
 
     def input_shapes(self) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
         return self.x_shape, self.z_shape
