@@ -71,7 +71,7 @@ class DeepGMM(ObjectiveEstimator):
     ) -> list[Tensor]:
         """Returns each step's payoffs."""
         setup, layers, payoffs = setups[0], [*h.layers, h.u], []
-        minimiser = Soap(layers, self.own_rate(setup, self.game_rate, RATE), steps)
+        minimiser = Soap(layers, self.own_rate(h, self.game_rate, RATE), steps)
         maximiser = OptimisticAdam(critic.layers, -self.critic_rate, steps)
         stream = batches([own.training for own in setups], self.game_batch, generator)
         with threads_for(self.game_batch * h.psi.size):

@@ -49,7 +49,7 @@ class DeepIV(ObjectiveEstimator):
         sides = list(zip(*(self._drawn(setup, generator) for setup in setups), strict=True))
         (h, steps), losses, size = self.started(setups, generator), [], self.product_batch
         layers = [*h.layers, h.u]
-        optimizer = Soap(layers, self.own_rate(setups[0], self.product_rate, RATE), steps)
+        optimizer = Soap(layers, self.own_rate(h, self.product_rate, RATE), steps)
         with threads_for(size * h.psi.size):
             for _ in setups[0].steps("steps against draws", steps, h.first, layers):
                 rows = [torch.randint(len(sides[0][0]), (size,), generator=generator, device=generator.device)]

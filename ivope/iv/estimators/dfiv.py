@@ -74,7 +74,7 @@ class DFIV(ObjectiveEstimator):
         """Returns each step's stage-2 losses."""
         setup, size, losses = setups[0], self.stage_batch, []
         stage1 = Soap(phi.layers, RATE, steps * self.stage1_updates)
-        stage2 = Soap(h.layers, self.own_rate(setup, self.stage_rate, RATE), steps)
+        stage2 = Soap(h.layers, self.own_rate(h, self.stage_rate, RATE), steps)
         stream, exogenous = batches([own.training for own in setups], size, generator), setup.problem.exogenous
         prior, noise = h.u.detach().flatten(1)[..., None].clone(), None
         with threads_for(size * h.psi.size):

@@ -19,7 +19,7 @@ from ivope.nn.networks import Encoder, Networks
 from ivope.numerics.chunks import Function
 
 # Where there are covariates, h is linear in the products of these.
-TREATMENT_FEATURES = 3
+MOST_TREATMENT_FEATURES = 8
 COVARIATE_FEATURES = 16
 
 
@@ -82,23 +82,24 @@ class ObjectiveEstimator(NetworkEstimator):
     def started(self, setups: Sequence[Setup], generator: torch.Generator) -> tuple[Structural, int]:
         """h, and the steps that are left. A warm start is one network, which takes the covariates too."""
         setup, schedule = setups[0], self.schedule(setups[0])
-        if warm := round(schedule.steps * self.warm_share):
+        steps = self.steps or round(schedule.steps * (1 + 7 * self.warm_share))  # a warm start's steps are cheap
+        if warm := round(steps * self.warm_share):
             psi = self.networks(setups, generator)
             setup.warm_start(setups, psi, schedule._replace(steps=warm), generator)
             if psi.layers[-1].any():
-                return Structural(
-                    psi, None, 0, torch.ones_like(psi.layers[-1][..., :1]).requires_grad_()
-                ), schedule.steps - warm
+                u = torch.ones_like(psi.layers[-1][..., :1])
+                return Structural(psi, None, 0, u.requires_grad_()), steps - warm
         covariates, width, xi = setup.covariates, self.width or setup.width, None
-        psi = self.networks(setups, generator, without=covariates, features=TREATMENT_FEATURES if covariates else None)
+        few = min(setup.scaled.stencil[0].points.shape[1] - covariates + 2, MOST_TREATMENT_FEATURES)
+        psi = self.networks(setups, generator, without=covariates, features=few if covariates else None)
         if covariates:
             xi = Networks.new(1, (covariates, width, width, COVARIATE_FEATURES, 1), generator)
         u = psi.layers[-1].new_zeros(len(setups), psi.layers[-1].shape[1], xi.layers[-1].shape[1] if xi else 1)
         return Structural(with_gates(psi, generator), xi, covariates, u.requires_grad_()), schedule.steps
 
-    def own_rate(self, setup: Setup, given: float | None, usual: float) -> float:
+    def own_rate(self, h: Structural, given: float | None, usual: float) -> float:
         """Wider networks take smaller steps, and steps after a warm start only refine it."""
-        return given or usual * min(1.0, 64 / (self.width or setup.width)) * (1 - 0.97 * self.warm_share**0.25)
+        return given or usual * min(1.0, 64 / h.psi.layers[-3].shape[2]) * (0.02 if h.u.any() else 1)
 
 
 def closing_solve(
