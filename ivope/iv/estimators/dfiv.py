@@ -29,9 +29,7 @@ from ivope.numerics.threads import threads_for
 
 INSTRUMENT_FEATURES = 32
 RATE = 0.01
-# In a step. Stage 2's is in units of its mean squared error, as a Gaussian prior on u would have it.
-STAGE1_RIDGE = 1e-4
-STAGE2_RIDGE = 0.1
+STAGE1_RIDGE = 1e-4  # in a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +88,7 @@ class DFIV(ObjectiveEstimator):
                     stage1.descend((psi - predicted).square().sum() / size)
                 x, y = outer(predicted.detach(), xi), y[..., None]
                 noise = y.square().mean(1) if noise is None else noise
-                u = prior + ridge_regression(x, STAGE2_RIDGE * noise + 1e-6)(y - x @ prior)
+                u = prior + ridge_regression(x, setup.step_ridge * noise + 1e-6)(y - x @ prior)
                 fitted = x @ u
                 error = (y - fitted).detach()
                 noise = error.square().mean(1)

@@ -78,8 +78,16 @@ class HeldOut(Setup):
 
     @property
     def weight_decay(self) -> float:
-        """More where the moments hold h loosely: beside covariates, or with more treatments than instruments."""
-        return (0.3 if self.treatments and not self.covariates else 2.0) * min(1.0, 10_000 / len(self.scaled))
+        return (2.0 if self._loosely_held else 0.3) * min(1.0, 10_000 / len(self.scaled))
+
+    @property
+    def step_ridge(self) -> float:
+        return 0.1 if self._loosely_held else 1.0
+
+    @property
+    def _loosely_held(self) -> bool:
+        """Beside covariates, or with more treatments than instruments, h is kept straight, and else only small."""
+        return bool(self.covariates) or not self.treatments
 
     def input_shapes(self) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
         return self.x_shape, self.z_shape

@@ -79,6 +79,11 @@ class Setup(ABC):
         return 0.0
 
     @property
+    def step_ridge(self) -> float:
+        """On a last layer that is solved within a step, in units of the mean squared error."""
+        return 0.1
+
+    @property
     def most_features(self) -> int:
         """For each output: as many as a dense solve affords, and the rows support."""
         return max(1, min(MAX_COLUMNS // 2, len(self.scaled) // ROWS_PER_FEATURE) // self.problem.outputs)
