@@ -7,10 +7,11 @@ from typing import ClassVar
 import torch
 
 from ivope.errors import InputError
-from ivope.iv.estimators.network import NetworkEstimator, closing_solve
+from ivope.iv.estimators.network import NetworkEstimator
 from ivope.iv.fit import Fit
-from ivope.iv.setups.held_out import HeldOut
+from ivope.iv.setups.held_out import MARGIN, HeldOut
 from ivope.iv.setups.setup import Setup
+from ivope.iv.solvers.two_stage import solve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,9 @@ class ControlFunction(NetworkEstimator):
         first = setup.first_stage
         losses = setup.regress(networks, first.controls, self.schedule(setup), generator)
         last = setup.last_layer(networks.member(0), networks.member(0).hidden)
-        return [closing_solve(setup, last, first.instruments, (first.ridge / len(setup.scaled), None), losses)]
+        moments = last.moments(first.instruments)
+        ridges = setup.ridges(moments, last.residual, (first.ridge / len(setup.scaled), None), doubt=MARGIN / 2)
+        return [last.fit(solve(moments, 1, *ridges), first.instruments, losses)]
 
 
 def _regression(estimator: NetworkEstimator, setups: Sequence[Setup]) -> HeldOut:

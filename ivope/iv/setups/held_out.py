@@ -136,9 +136,10 @@ class HeldOut(Setup):
         sample = typical_points(self.scaled, self.scaled.instrument)
         return orthonormal(learned, sample, 2 * self.most_features, whiten=False)
 
-    def ridges(self, moments: Moments, residual: Tensor, given: Ridges) -> tuple[float, float]:
+    def ridges(self, moments: Moments, residual: Tensor, given: Ridges, doubt: float = 0.0) -> tuple[float, float]:
+        """h stays as it was trained unless a change gains `doubt` nats."""
         ridge1, noise = given[0] or 0.01 / len(residual), float(residual.var()) / len(residual)
-        return ridge1, given[1] or stage2_ridge(moments, ridge1, noise, doubt=MARGIN / 2)
+        return ridge1, given[1] or stage2_ridge(moments, ridge1, noise, doubt)
 
     def best_ridge(self, solved: Callable[[float], Function]) -> float:
         """The largest that is not clearly worse than the best."""
