@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import scipy.special
 
+from ivope.ope import tails
 from ivope.ope.data.log import Log
-from ivope.ope.trust import tails
 from ivope.ope.uncertainty import Uncertainty
 
 WEIGHT_TOLERANCE = 0.2
