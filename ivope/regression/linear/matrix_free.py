@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ivope.iv import TwoSLS
 from ivope.iv.sparse import PairLoss, Rows, Shards, Sparse, Standard, dot
-from ivope.regression.answer import Answer
+from ivope.regression.answer import WEAK_F, Answer
 from ivope.regression.data.encoding import Encoding, as_csr
 from ivope.regression.linear import inference, iterative
 from ivope.regression.linear.exact import TwoStage
@@ -63,7 +63,16 @@ def _flattest_strength(solved: iterative.Solved, totals: Totals, shards: Shards)
     curvature = (solved.epoch.flattest - solved.answer.diagnostics["ridge"]) * dot(move, move)
     curvature += solved.answer.diagnostics["jackknife_share"] * chance[0]
     statistic = int(totals.z.live.sum()) * max(curvature, 0) / max(min(chance), 1e-300)
+    if statistic < WEAK_F * totals.instruments:
+        # Instruments that nearly repeat each other make the loss flat too, but chance moves them as little.
+        moments = PairLoss(shards, totals.x, totals.z, totals.weight).moments(move, with_y=False)
+        (spread,) = shards.sum(partial(_squares, totals.z.lift(moments)))
+        statistic *= max(1.0, dot(moments, moments) * totals.weight / max(spread, 1e-300))
     return Strength(totals, totals.instruments, statistic / totals.instruments, statistic)
+
+
+def _squares(on_z: Tensor, rows: Rows) -> list[float]:
+    return [float(rows.weight @ rows.z.times(on_z).square_())]
 
 
 def _own_pairs(z_axes: Standard, moves: list[Tensor], rows: Rows) -> list[float]:
