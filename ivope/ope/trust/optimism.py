@@ -97,8 +97,8 @@ class Advantages:
     def unlucky(self, rng: np.random.Generator) -> np.ndarray:
         """The share of each advantage that is left without the luck of choosing the best observed action.
 
-        That luck is Stein's covariance of the choice with the noise, found by adding a little more noise. It needs no prior,
-        so it also sees near ties at the top among actions that differ widely.
+        That luck is Stein's covariance of the choice with the noise, found by adding a little more noise. It needs no
+        prior, so it also sees near ties at the top among actions that differ widely.
         """
         observed = np.where(self.seen, self.observed, -np.inf)
         best = (observed == observed.max(1, keepdims=True)) & (self.observed > 0)
