@@ -1,5 +1,4 @@
 from .estimator import Estimator as Estimator
-from .estimator import Settings as Settings
 from .estimators.control_function import ControlFunction as ControlFunction
 from .estimators.control_function import LeastSquares as LeastSquares
 from .estimators.deepgmm import AGMM as AGMM
@@ -23,6 +22,7 @@ from .problem import Problem as Problem
 from .problem import Term as Term
 from .scaled import Restored as Restored
 from .scaled import Sum as Sum
+from .settings import Settings as Settings
 from .setups.finite import fixed_point as fixed_point
 from .setups.first_stage import violation as violation
 from .setups.held_out import HELD_OUT_SHARE as HELD_OUT_SHARE

@@ -94,7 +94,7 @@ class Steps:
             following = arguments.points(log.next_obs[rows], np.maximum(left - 1, 1))
             return cls(arguments, rows, left, logged, following, kinds)
 
-        return shared.once(cls, make)
+        return shared.once("steps", make)
 
     def rewards(self, log: Log) -> tuple[np.ndarray, np.ndarray]:
         """Each row's reward and weight."""

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ivope.iv.estimators.network import ObjectiveEstimator
-from ivope.iv.features.last_layer import LastLayer
 from ivope.iv.fit import Fit
 from ivope.iv.scaled import Scaled, gathered
 from ivope.iv.setups.setup import Setup
+from ivope.iv.solvers.last_layer import LastLayer
 from ivope.iv.solvers.temporal import loss_curves
 from ivope.iv.solvers.two_stage import Solution
 from ivope.nn.optimizers import Soap
@@ -62,8 +62,8 @@ class DeepIV(ObjectiveEstimator):
         for index, (setup, curve) in enumerate(zip(setups, loss_curves(losses, len(setups)), strict=True)):
             function = h.member(index)
             last = setup.last_layer(function, function.raw)
-            one, other = (replace(last, scaled=side[index], residual=side[index].residual(function)) for side in sides)
-            fits.append(self._closing_solve(setup, one, other, curve))
+            lasts = [replace(last, scaled=side[index], residual=side[index].residual(function)) for side in sides]
+            fits.append(self._closing_solve(setup, lasts[0], lasts[1], curve))
         return fits
 
     def _drawn(self, setup: Setup, generator: torch.Generator) -> list[Scaled]:

@@ -79,7 +79,7 @@ class DFIV(ObjectiveEstimator):
             for _ in setup.steps("two-stage steps", steps, h.first, [*h.layers, h.u, *phi.layers]):
                 stencil, instrument, y = next(stream)
                 terms, xi = list(map(h.treatment_features, stencil)), h.covariate_features(instrument.points)
-                psi = sum(term.detach() for term in terms)
+                psi = sum(terms[1:], terms[0]).detach()
                 for _ in range(self.stage1_updates):
                     # Features of z itself are their own instruments.
                     z = torch.cat([gated(phi, instrument), *(term.detach() for term in terms[:exogenous])], 2)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ivope.iv.estimators.network import NetworkEstimator
-from ivope.iv.features.last_layer import LastLayer
 from ivope.iv.fit import Fit
 from ivope.iv.setups.fixed_point import train_by_temporal_differences
 from ivope.iv.setups.setup import Setup
 from ivope.iv.solvers.counts import Table
+from ivope.iv.solvers.last_layer import LastLayer
 from ivope.iv.solvers.two_stage import Solution
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from ivope.errors import InputError
 from ivope.iv.estimator import Estimator
 from ivope.iv.features.dense import Features
-from ivope.iv.features.last_layer import LastLayer
 from ivope.iv.features.learned import Structural, with_gates
 from ivope.iv.fit import Fit
 from ivope.iv.setups.setup import Ridges, Schedule, Setup
+from ivope.iv.solvers.last_layer import LastLayer
 from ivope.iv.solvers.two_stage import solve
 from ivope.nn.networks import Encoder, Networks
 from ivope.numerics.chunks import Function

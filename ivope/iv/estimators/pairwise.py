@@ -18,8 +18,8 @@ from ivope.iv.estimator import Estimator
 from ivope.iv.features.prototypes import Design, SparseProblem, sparse_features
 from ivope.iv.fit import Fit
 from ivope.iv.setups.setup import Setup
+from ivope.iv.solvers.block_axes import block_loss
 from ivope.iv.solvers.counts import Table
-from ivope.iv.sparse.block_axes import block_loss
 from ivope.iv.sparse.blocks import Blocks
 from ivope.iv.sparse.descent import Epoch, Iterative, descend
 from ivope.iv.sparse.pair_loss import PairLoss

@@ -10,6 +10,9 @@ from ivope.numerics.chunks import Function, in_chunks
 from ivope.numerics.kmeans import k_means, squared_distances
 from ivope.numerics.sampling import spread_rows
 
+# The most unknowns in a dense solve. With many outputs, each gets fewer features.
+MAX_COLUMNS = 2400
+
 
 @dataclass(frozen=True, eq=False)
 class Features:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ivope.iv.features.dense import MAX_COLUMNS
 from ivope.iv.scaled import Part, Scaled
-from ivope.iv.solvers.two_stage import MAX_COLUMNS
 from ivope.iv.sparse import blocks as kernels
 from ivope.iv.sparse.blocks import Blocks
 from ivope.numerics.chunks import chunks

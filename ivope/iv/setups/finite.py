@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivope.iv.features.dense import MAX_COLUMNS
 from ivope.iv.fit import Fit
 from ivope.iv.problem import Points, Problem, Term
 from ivope.iv.scaled import Part, Scaled
 from ivope.iv.setups.fixed_point import FixedPoint
 from ivope.iv.setups.setup import Ridges
 from ivope.iv.solvers.counts import Table
-from ivope.iv.solvers.two_stage import MAX_COLUMNS, Moments
+from ivope.iv.solvers.two_stage import Moments
 from ivope.numerics.chunks import Function, floats
 from ivope.numerics.hashing import fingerprints
 from ivope.numerics.whitening import Whitener

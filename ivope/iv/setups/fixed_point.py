@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ivope import progress
 from ivope.errors import InputError
-from ivope.iv.features.dense import Features, nystrom
-from ivope.iv.features.last_layer import LastLayer
+from ivope.iv.features.dense import MAX_COLUMNS, Features, nystrom
 from ivope.iv.scaled import Scaled
 from ivope.iv.setups.setup import ROWS_PER_FEATURE, Ridges, Schedule, Setup
 from ivope.iv.setups.visit_ratio import importance_weights, visit_ratio
+from ivope.iv.solvers.last_layer import LastLayer
 from ivope.iv.solvers.temporal import temporal_differences
-from ivope.iv.solvers.two_stage import MAX_COLUMNS, Moments
+from ivope.iv.solvers.two_stage import Moments
 from ivope.nn.networks import Networks
 from ivope.numerics.chunks import Function, floats
 

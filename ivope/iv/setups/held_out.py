@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ivope import progress
 from ivope.iv.features.dense import Features, nystrom, orthonormal
-from ivope.iv.features.last_layer import LastLayer, typical_points
 from ivope.iv.scaled import Scaled
 from ivope.iv.setups.first_stage import FirstStage, violation
 from ivope.iv.setups.setup import Ridges, Schedule, Setup
 from ivope.iv.solvers.evidence import kernel_lengths, stage2_ridge
+from ivope.iv.solvers.last_layer import LastLayer, typical_points
 from ivope.iv.solvers.two_stage import Moments
 from ivope.nn.networks import Networks
 from ivope.nn.optimizers import Soap

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ivope.errors import InputError
-from ivope.iv.features.dense import Features
-from ivope.iv.features.last_layer import LastLayer
+from ivope.iv.features.dense import MAX_COLUMNS, Features
 from ivope.iv.fit import Fit
 from ivope.iv.problem import Problem
 from ivope.iv.scaled import Scaled
-from ivope.iv.solvers.two_stage import MAX_COLUMNS, Moments
+from ivope.iv.solvers.last_layer import LastLayer
+from ivope.iv.solvers.two_stage import Moments
 from ivope.nn.networks import Networks
 from ivope.numerics.chunks import Function
 

@@ -11,8 +11,6 @@ from ivope.iv.fit import Fit
 from ivope.iv.scaled import Scaled
 from ivope.numerics.chunks import Function, in_chunks
 
-# The most unknowns in a dense solve. With many outputs, each gets fewer features.
-MAX_COLUMNS = 2400
 LEVEL_WEIGHT = 100.0
 # Differences between outputs bear this many times the ridge, so that a rare output leans on the others.
 CONTRAST = 10.0

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ivope import progress
-from ivope.iv.estimator import Settings
+from ivope.iv.settings import Settings
 from ivope.iv.sparse.pair_loss import PairLoss
 from ivope.iv.sparse.sketch import Sketch
 

@@ -48,7 +48,7 @@ def standardiser(values: np.ndarray, shape: tuple[int, ...]) -> Whitener:
     standard = Whitener.standardising(values)
     scale = standard.matrix
     if len(scale) > FEW_COLUMNS:
-        return Whitener(standard.mean, scale * (FEW_COLUMNS / max(np.count_nonzero(scale), FEW_COLUMNS)) ** 0.5)
+        return Whitener(standard.mean, scale * (FEW_COLUMNS / max(int(np.count_nonzero(scale)), FEW_COLUMNS)) ** 0.5)
     return Whitener(standard.mean, np.diag(scale)[:, (scale > 0) | (not scale.any())])
 
 
