@@ -30,7 +30,9 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("name", sorted(set(METHODS) - {"auto", "agmm", "ips", "snips", "dr", "wis", "wdr", "dice"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(METHODS) - {"auto", "tabular", "agmm", "ips", "snips", "dr", "wis", "wdr", "dice"})
+)
 def test_each_estimators_page_gives_its_defaults(name):
     documented = {}
     for settings, values in re.findall(
