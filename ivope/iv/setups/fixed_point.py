@@ -27,6 +27,7 @@ from ivope.numerics.chunks import Function, floats
 # Fewer rows than this get fewer steps, and more columns than this get more, and wider networks.
 FULL_ROWS = 100_000
 NARROW_COLUMNS = 8
+ROWS_PER_CENTRE = 50
 # In a closing solve, on whitened features.
 RIDGES = 0.01, 1e-6
 SINGLE_RIDGE = 1e-4
@@ -102,7 +103,8 @@ class FixedPoint(Setup):
     ) -> tuple[Features, Features]:
         scaled = self.scaled
         supported = min(MAX_COLUMNS, len(scaled) // ROWS_PER_FEATURE) // self.problem.outputs
-        count = max(1, min(centres or round(240 * self._growth), supported))
+        usual = min(round(240 * self._growth), max(50, len(scaled) // ROWS_PER_CENTRE))
+        count = max(1, min(centres or usual, supported))
         features = nystrom(scaled.sample(scaled.instrument, 40 * count, generator), count, bandwidth or 1.0)
         return features, features
 
