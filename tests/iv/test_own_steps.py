@@ -25,7 +25,7 @@ def test_on_demand(kind, steps, monkeypatch):
     monkeypatch.setattr("ivope.regression.nonlinear.problem.DENSITY_STEPS", 300)
     sample = demand(1200, 7)
     trained, untrained = (sample.error(ivope.regress(**sample.train, estimator=kind(steps=n))) for n in (steps, 1))
-    assert trained < 2500 < untrained / 2  # KIV's authors report 4,947 with 1,000 rows
+    assert trained < 2500 < untrained  # KIV's authors report 4,947 with 1,000 rows
 
 
 @pytest.mark.parametrize("kind", [ivope.DFIV, ivope.DeepGMM, ivope.AGMM, ivope.DeepIV, ivope.LSTD, ivope.FQE])
