@@ -87,7 +87,7 @@ class PolicyFeatures:
     @classmethod
     def of(cls, study: Study) -> "PolicyFeatures":
         log, features = study.log, study.whole.once(Features, lambda: Features.fit(study.whole.log, study.seed))
-        return cls(study, features, study.once(cls, lambda: _answers(study, log.next_obs)))
+        return cls(study, features, study.once("next answers", lambda: _answers(study, log.next_obs)))
 
     def logged(self, rows: np.ndarray) -> Matrix:
         return self.features.taken(self.study.log.obs[rows], self.study.log.action[rows])

@@ -208,7 +208,7 @@ def _shrunken_means(group: np.ndarray, y: np.ndarray, size: int) -> np.ndarray:
     """Posterior means of each group's effect, whose variance comes from a one-way analysis of variance."""
     counts, sums = np.bincount(group, minlength=size), np.bincount(group, y, size)
     between, held = sums @ (sums / counts.clip(1)), np.count_nonzero(counts)
-    noise = max(y @ y - between, 0) / max(len(y) - held, 1)
+    noise = max(y @ y - between, 0) / max(len(y) - int(held), 1)
     real = max(between - held * noise, 0) / len(y)
     return real * sums / np.maximum(real * counts + noise, 1e-300)
 

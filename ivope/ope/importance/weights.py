@@ -75,7 +75,8 @@ def unsupported(
     """
     terms = log.weight * np.minimum(ratio, len(log))
     short = max(1 - terms.mean() - 3 * terms.std() / np.sqrt(len(log)), least)
-    lacks = np.flatnonzero((np.bincount(log.action, minlength=len(totals)) == 0) & (totals > 0)) if len(totals) else []
+    held = np.bincount(log.action, minlength=len(totals)) if log.n_actions else np.zeros(0)
+    lacks = np.flatnonzero((held == 0) & (totals > 0))
     never, share = (1 - (1 - float(np.clip(each, 0, 1))) ** steps for each in (totals[lacks].sum(), short))
     advice = "Log this policy for a while, or log with more exploration."
     if never > MOST_NEVER and never >= share / 2:

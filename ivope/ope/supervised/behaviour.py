@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import scipy.ndimage
@@ -125,7 +126,12 @@ def _chance_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, count
     if (rounds := min(MOST_TREES // count, 30)) < 3:
         return members
     rate = float(np.clip(6 / rounds, 0.4, 0.7))
-    settings = {"objective": "multiclass", "num_class": count, "learning_rate": rate, "max_delta_step": 3.0}
+    settings: dict[str, Any] = {
+        "objective": "multiclass",
+        "num_class": count,
+        "learning_rate": rate,
+        "max_delta_step": 3.0,
+    }
     bins = 255 if x.shape[1] <= 32 else 31
     # Trees that need evidence for each split are less noisy, but miss what shows only after two.
     grow = partial(boosted, x, levels, action, splits, rounds, num_leaves=8, max_bin=bins, **settings)
