@@ -96,7 +96,7 @@ def _number_columns(value: Any) -> list[np.ndarray]:
     return [floats(column) for column in value.columns[:MOST_SUMMED_COLUMNS] if is_number(column.type)]
 
 
-def _gaps(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+def _gaps(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """For the argument, or each of its named columns, that has missing values: which rows."""
     if isinstance(value, list):
         import pandas as pd

@@ -42,7 +42,7 @@ def absorbed(inputs: Inputs, labels: Any) -> tuple[Inputs, list[str]]:
     for name in ("x", "z"):
         if (demeaned[name] == demeaned[name][0]).all():
             raise InputError(f"{name} never varies within the levels of absorb, so no effect can be seen; absorb less")
-    ways = [] if inputs.cluster is None else inputs.cluster.T[:2]
+    ways = [] if inputs.cluster is None else list(inputs.cluster.T[:2])
     nested = [any(_is_nested(own, way) for way in ways) for own in codes]
     free = np.subtract(levels, 1)
     layout = replace(inputs.layout, absorbed=int(free.sum()), nested=int(free @ nested))

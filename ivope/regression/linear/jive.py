@@ -27,8 +27,7 @@ def jackknifed(stage: TwoStage) -> tuple[TwoStage, str]:
     """The solve on the jackknife's instruments, and a note."""
     totals, white = stage.totals, lifted(stage.totals.z, stage.instruments)
     fitted, projection = white @ stage.reduced_form.moments[:, :-1], white @ white.T / totals.weight
-    own = _by_cluster(stage, white, projection) if totals.clustered else None
-    own = own or _by_row(stage, projection)
+    own = (_by_cluster(stage, white, projection) if totals.clustered else None) or _by_row(stage, projection)
     shards = stage.shards.changed(partial(_with_instruments, fitted, own, totals.layout.x.width))
     layout = replace(totals.layout, z=Encoding("z", (len(stage.treatments),)), z_basis=None)
     unit = "cluster" if isinstance(own, _OwnCluster) else "row"

@@ -111,5 +111,5 @@ def _as_single(loss: PairLoss, unit: float, on_z: Tensor, net: Residual, minus_y
     x, z = net(rows), rows.z.times(on_z)
     if rows.diagonal is not None:
         z -= rows.diagonal * loss.total / rows.weight.clamp(min=1e-300) * x
-    sides = (Sparse.of(as_csr(column.numpy()[:, None])) for column in (x / unit, z))
-    return Rows(*sides, -minus_y(rows), rows.weight, rows.cluster)
+    left, right = (Sparse.of(as_csr(column.numpy()[:, None])) for column in (x / unit, z))
+    return Rows(left, right, -minus_y(rows), rows.weight, rows.cluster)

@@ -97,7 +97,8 @@ def _effect(line: Linear, gradient: np.ndarray, slopes: np.ndarray, shares: np.n
         variance = gradient @ line.covariance[:count, :count] @ gradient
     error = math.sqrt(max(variance, 0) + np.square(shares * (slopes - mean)).sum())
     if line.anderson_rubin:
-        return Effect(value, *(mean + float(gradient[0]) * end for end in (line.effect.low, line.effect.high)), error)
+        low, high = (mean + float(gradient[0]) * end for end in (line.effect.low, line.effect.high))
+        return Effect(value, low, high, error)
     reach = critical_value(0.95, line.freedom) * error
     return Effect(value, value - reach, value + reach, error)
 
