@@ -63,7 +63,9 @@ def row_hashes(*batches: Observations) -> np.ndarray:
     """uint64 [n]: a hash of what the batches hold in each row."""
     hashes = np.zeros(count(batches[0]), np.uint64)
     for part in (part for batch in batches for part in parts(batch).values()):
-        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + fingerprints(part.reshape(len(part), -1))
+        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + fingerprints(
+            part.reshape(len(part), math.prod(part.shape[1:]))
+        )
     return hashes
 
 
