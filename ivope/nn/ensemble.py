@@ -93,7 +93,8 @@ def train(
 
     training = sampler([~rows.held_out(member) for member in range(members)])
     held_out = sampler([rows.held_out(member) for member in range(members)])(CHECK_ROWS)
-    best, waiting = networks.copy(), []
+    best = networks.copy()
+    waiting: list[tuple[Tensor, ...]] = []
     with torch.no_grad():
         least = losses(best, judge or loss, *held_out)
     for index, share in enumerate(ROUNDS if in_rounds else (1,)):

@@ -24,6 +24,7 @@ from ivope.ope.model.variables import discrete_variables
 DEEP_COLUMNS = 8  # from so many continuous columns on, a mixture's few components describe the noise poorly
 # A deep model of a log this long has fewer members, each trained for longer and kept from fewer rows.
 LONG_LOG, LONG_MEMBERS, LONG_FOLDS = 60_000, 3, 30
+DEEP_SHARE, LONG_SHARE = 0.4, 0.125  # of the usual number of rollouts
 
 
 def steps_for(rows: int, most: int) -> int:
@@ -115,10 +116,9 @@ class Dynamics:
                 fit_signals(rows.take(mask), log.signals[mask], widths, head_steps(mask), generator)
                 for mask in (~log.terminated, log.terminated)
             )
-        fold, share = rows.fold.cpu().numpy(), 1.0 if not deep else 0.125 if rows.kept_from == 1 else 0.4
-        return cls(
-            actions, (near, far), widths, transition, limits, ending, (going, last), fold, rows.members, device, share
-        )
+        share = 1.0 if not deep else LONG_SHARE if rows.members == LONG_MEMBERS else DEEP_SHARE
+        models = transition, limits, ending, (going, last)
+        return cls(actions, (near, far), widths, *models, rows.fold.cpu().numpy(), rows.members, device, share)
 
     @torch.no_grad()
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:

@@ -21,7 +21,7 @@ class Limits:
 
     def passed(self, obs: np.ndarray) -> np.ndarray:
         values = obs[:, self.columns]
-        return np.asfortranarray((values < self.low) | (values > self.high)).any(1)
+        return np.asarray(np.asfortranarray((values < self.low) | (values > self.high)).any(1))
 
 
 def find_limits(log: Log) -> tuple[Limits, np.ndarray, np.ndarray]:

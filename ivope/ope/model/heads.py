@@ -105,7 +105,8 @@ def fit_signals(rows: Rows, signals: np.ndarray, widths: Widths, steps: int, gen
         target, own = standard[:, index][held.index], owner == index
         columns = np.concatenate([candidate[..., own] for candidate in means], 2)
         output = int(np.flatnonzero(own)[-1])
-        trees, alone = network and Trees(network, output, []), replace(rows, targets=rows.targets[:, output, None])
+        trees = Trees(network, output, []) if network else None
+        alone = replace(rows, targets=rows.targets[:, output, None])
         trees, columns, weights = _stacked(columns, target, held, alone, trees, "l2", _least_squares)
         offset[signal] += scale[signal] * np.average(target - columns @ weights, weights=held.weight)
         weights = weights * scale[signal]
@@ -115,8 +116,10 @@ def fit_signals(rows: Rows, signals: np.ndarray, widths: Widths, steps: int, gen
     used = [
         (regression, weights) for regression, weights in (*zip(found, shared, strict=True), *parts) if weights.any()
     ]
-    limits = np.stack([offset, low - (high - low) / 2, high + (high - low) / 2])
-    return Head(*torch.from_numpy(limits).to(device), tuple((own, torch.from_numpy(w).to(device)) for own, w in used))
+    level, least, most = torch.from_numpy(np.stack([offset, low - (high - low) / 2, high + (high - low) / 2])).to(
+        device
+    )
+    return Head(level, least, most, tuple((own, torch.from_numpy(weights).to(device)) for own, weights in used))
 
 
 def fit_chance(rows: Rows, ended: np.ndarray, widths: Widths, steps: int, generator: torch.Generator) -> Head:
@@ -124,7 +127,7 @@ def fit_chance(rows: Rows, ended: np.ndarray, widths: Widths, steps: int, genera
     device, held = generator.device, _HeldOut.of(rows)
     rate = float(np.average(ended, weights=rows.weight.cpu().numpy())) if len(ended) else 0.0
     if held is None or ended.all() or not ended.any():
-        return Head.constant(np.array([float(ended.all()) if ended.all() else rate]), device)
+        return Head.constant(np.array([rate]), device)
     rate = min(max(rate, 1e-9), 1 - 1e-6)
     rows = replace(rows, targets=floats(ended[:, None], device))
     network = Network.of_chance(rows, widths, rate, steps, generator)
@@ -174,7 +177,7 @@ def _least_squares(means: np.ndarray, target: np.ndarray, weight: np.ndarray) ->
     """Stacked regression (Breiman 1996): weights of at least zero, and an intercept. Small weights are dropped."""
     table = np.column_stack([means, target])
     table = (table - np.average(table, 0, weight)) * np.sqrt(weight / weight.sum())[:, None]
-    triangle = np.linalg.qr(table, mode="r")
+    triangle = np.asarray(np.linalg.qr(table, mode="r"))
     weights = nnls(triangle[:, :-1], triangle[:, -1], maxiter=1000)[0]
     weights, norm = nnls(triangle[:, :-1] * (weights > LEAST_WEIGHT), triangle[:, -1], maxiter=1000)
     return weights, norm**2

@@ -1,6 +1,7 @@
 """A policy's rollouts in the learned model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -151,7 +152,7 @@ def _error(deviations: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return np.sqrt(np.square(deviations).sum(0) / freedom / len(starts))
 
 
-def _visits(seen: list[tuple[np.ndarray, ...]], rng: np.random.Generator) -> Visits:
+def _visits(seen: Sequence[tuple[np.ndarray, ...]], rng: np.random.Generator) -> Visits:
     obs, weight, step, segment, excess = map(np.concatenate, zip(*seen, strict=True))
     rows = rng.permutation(_resample(weight[None], VISITS, rng)[0])
     return Visits(obs[rows], np.full(VISITS, weight.sum() / VISITS), step[rows], segment[rows], excess[rows])

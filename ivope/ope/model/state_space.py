@@ -46,8 +46,9 @@ class StateSpace:
         floor, ceiling = ((sample == limit).sum(0) >= ROWS_ON_A_WALL for limit in (low, high))
         least = np.where(floor | (low == 0), low, low - (high - low))
         allowed = np.where(tick < 0, -np.inf, least), np.where(tick > 0, np.inf, high + (high - low) * ~ceiling)
-        pairs = (obs[rows], next_obs[rows]) if len(obs) else (None, sample)
-        knee = [_knee(*(side if side is None else side[:20_000, index] for side in pairs)) for index in range(len(low))]
+        # With no step to go by, a knee suits the states themselves.
+        before, after = (obs[rows[:20_000]], next_obs[rows[:20_000]]) if len(obs) else (0 * sample, sample)
+        knee = [_knee(before[:20_000, index], after[:20_000, index]) for index in range(len(low))]
         return cls((low, high), allowed, whole, tick, np.array(knee), _circles(sample, whole))
 
     def warp(self, obs: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -79,7 +80,7 @@ class StateSpace:
         return np.asfortranarray(excess).max(1).clip(0)
 
 
-def _knee(before: np.ndarray | None, after: np.ndarray) -> float:
+def _knee(before: np.ndarray, after: np.ndarray) -> float:
     """For a heavy-tailed column, the knee under which a step is most like a line plus normal noise (Box and Cox)."""
     rows = after != 0  # an atom at zero would favour any small knee
     values = after[rows].astype(float)
@@ -88,7 +89,7 @@ def _knee(before: np.ndarray | None, after: np.ndarray) -> float:
     squares = np.square(values - values.mean())
     if not np.mean(squares**2) > HEAVY_TAIL * squares.mean() ** 2 or len(np.unique(values)) < 20:
         return 0.0
-    given = np.zeros(len(values)) if before is None else before[rows].astype(float)
+    given = before[rows].astype(float)
 
     def misfit(knee: float) -> float:
         x, y = (np.arcsinh(side / knee) if knee else side for side in (given, values))

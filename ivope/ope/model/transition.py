@@ -1,6 +1,7 @@
 """A draw of the next state. Each column goes to the model that suits it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,7 +69,8 @@ class Transition:
         moving = [variable for variable in variables if changing[variable.columns].any()]
         near = [variable for variable in moving if relevant[variable.columns[0]]]
         far = [variable for variable in moving if not relevant[variable.columns[0]]]
-        drift, change, columns = None, None, np.flatnonzero(continuous & relevant)
+        change: Density | DeepChange | None = None
+        drift, columns = None, np.flatnonzero(continuous & relevant)
         atoms = Atoms.of(space, columns[:0] if deep else columns, obs, next_obs)
         events, choices, idle = atoms.events(obs, next_obs), None, None
         if near or atoms.variables:
@@ -90,7 +92,12 @@ class Transition:
                 change = DeepChange.fit(rows, resolution, *deep, generator)
             else:
                 hidden = (64, 64) if len(columns) <= 8 else (96, 96)
-                settings = {"members": rows.members, "hidden": hidden, "steps": steps, "least_spread": 0.005}
+                settings: dict[str, Any] = {
+                    "members": rows.members,
+                    "hidden": hidden,
+                    "steps": steps,
+                    "least_spread": 0.005,
+                }
                 change = Density.fit(
                     rows, resolution, "learning the transitions", **settings, generator=generator, in_rounds=rows.few
                 )
@@ -134,7 +141,7 @@ def _off_atoms(rows: Rows, covered: np.ndarray, generator: torch.Generator) -> R
         free, mask = np.flatnonzero(~covered[:, column]), np.flatnonzero(covered[:, column])
         donors = torch.randint(len(free), mask.shape, generator=generator, device=generator.device).cpu().numpy()
         rows.targets[mask, column] = rows.targets[free[donors], column]
-    return rows.take(~covered.all(1))
+    return rows.take(np.flatnonzero(~covered.all(1)))
 
 
 def continuous_columns(changing: np.ndarray, variables: list[Variable]) -> np.ndarray:

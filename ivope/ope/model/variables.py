@@ -34,7 +34,7 @@ class Variable:
 def discrete_variables(log: Log, space: StateSpace, obs: np.ndarray, next_obs: np.ndarray) -> list[Variable]:
     """Found from the log's states, and from the steps `obs` to `next_obs`."""
     (low, high), levels = space.logged, log.layout.levels
-    candidates = np.flatnonzero(log.layout.features & ~log.pixels & (high > low))
+    candidates = np.flatnonzero(log.layout.features & ~log.pixels & (high > low)).tolist()
     rows = spread_rows(len(log), 2000)
     tables = {}
     for column in candidates:
