@@ -49,7 +49,8 @@ def answers_of(
 
 
 def _batch(shared: Shared, policies: Sequence[Policy], methods: Mapping[str, Evaluator]) -> Answers:
-    studies, answers = [Study(shared, policy) for policy in policies], {}
+    studies = [Study(shared, policy) for policy in policies]
+    answers: Answers = {}
     try:
         for name, method in methods.items():
             for question in Question.all_of(shared.log):

@@ -87,7 +87,8 @@ def test_a_policy_that_raises_partway_costs_only_its_own_row():
 def test_on_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     DATA.save("log.npz")
-    source = "def second(obs):\n    return 1 + 0 * obs[:, 0]\n\ndef best(data, policy, *, gamma, horizon):\n    return data.reward.max()\n"
+    source = "def second(obs):\n    return 1 + 0 * obs[:, 0]\n\n"
+    source += "def best(data, policy, *, gamma, horizon):\n    return data.reward.max()\n"
     (tmp_path / "research.py").write_text(source)
     assert (
         main(["evaluate", "--data", "log.npz", "--policy", "research:second", "--estimator", "research:best", "--json"])

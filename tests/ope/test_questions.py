@@ -42,7 +42,7 @@ def walk_values(chance_right, steps):
     """Each state's return and chance of a crash, `[7, 2]` with the two ends."""
     right, values = 0.8 * chance_right + 0.2 * (1 - chance_right), np.zeros((7, 2))
     for _ in range(steps):
-        arriving = values + [-0.1, 0]
+        arriving = values - np.array([0.1, 0])
         arriving[0, 1], arriving[6, 0] = 1, 0.9
         values[1:6] = right * arriving[2:] + (1 - right) * arriving[:5]
     return values
