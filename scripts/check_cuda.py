@@ -6,12 +6,9 @@ It needs neither Gymnasium nor SB3.
 """
 
 import argparse
-import importlib.util
-import sys
 import time
 import warnings
 from dataclasses import replace
-from unittest.mock import MagicMock
 
 import numpy as np
 import torch
@@ -92,8 +89,6 @@ def main():
     args = parser.parse_args()
     if args.device != "cpu" and not torch.cuda.is_available():
         raise SystemExit("torch finds no CUDA GPU")
-    if not importlib.util.find_spec("threadpoolctl"):  # it only quietens NumPy's idle threads
-        sys.modules["threadpoolctl"] = MagicMock()
     warnings.simplefilter("ignore")
     print("| job | CPU seconds | device seconds | gap | gap between CPU seeds | agrees |\n|---|---|---|---|---|---|")
     faults = 0

@@ -29,7 +29,7 @@ def gpu(monkeypatch):
 
 def brief(kind, **more):
     settings = {"steps": 40, "width": 8, "epochs": 3, "episodes": 96, "draws": 2048, "prototypes": 4} | more
-    return kind(**{name: value for name, value in settings.items() if name in kind().get_params()})
+    return kind(**{name: value for name, value in settings.items() if hasattr(kind(), name)})
 
 
 def test_the_pretence_catches_a_mix_up(gpu):
@@ -42,15 +42,13 @@ def test_the_pretence_catches_a_mix_up(gpu):
 @pytest.mark.parametrize("problem", ["discrete", "continuous", "finite"])
 def test_policy_evaluation(gpu, monkeypatch, problem):
     monkeypatch.setattr("ivope.ope.model.dynamics.steps_for", lambda log, most: 12)
-    monkeypatch.setattr("ivope.ope.evaluators.auto.steps_for", lambda log, most: 12)
-    monkeypatch.setattr("ivope.ope.trust.support.STEPS", 12)
     chain = Chain(0.1 * (problem == "discrete"))
     data, policy = (
         (Regulator().log(600), lambda obs: -0.6 * obs)
         if problem == "continuous"
         else (chain.log(600), chain.policy(0.9))
     )
-    methods = [brief(kind, doubt=1e-9) for kind in METHODS.values()]
+    methods = [brief(kind) for name, kind in METHODS.items() if name != "tabular" or problem == "finite"]
     result = ivope.evaluate(data, policy, gamma=0.5, estimator=methods, device="cuda:0")
     assert [row.flags for row in result.estimates if row.status == "failed"] == []
     assert gpu.operations > 100
@@ -111,9 +109,9 @@ def test_running_out_of_device_memory_is_explained(monkeypatch):
             ivope.regress(**low_dimensional(300, 0, "sin").train, estimator=name)
 
 
-@pytest.mark.parametrize("job", ["2sls", "sparse"])
-def test_the_cuda_check_needs_only_four_packages(job):
-    absent = ["cloudpickle", "gymnasium", "pandas", "platformdirs", "pyarrow", "rich", "safetensors", "threadpoolctl"]
+@pytest.mark.parametrize("job", ["auto", "sparse"])
+def test_the_cuda_check_needs_only_what_a_gpu_image_has(job):
+    absent = ["dm_env", "gymnasium", "lightgbm", "platformdirs", "stable_baselines3", "wandb"]
     program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import check_cuda; check_cuda.main()"
     words = [sys.executable, "-c", program, "--small", "--device", "cpu", "--only", job]
     done = subprocess.run(words, cwd=Path(__file__).parents[1] / "scripts", capture_output=True, text=True)

@@ -139,7 +139,8 @@ class SB3Policy(Declared):
         """Samples each component of a `MultiDiscrete` or `MultiBinary` action."""
         components: Any = getattr(distribution, "distributions", None) or distribution.distribution
         if isinstance(components, list):
-            tables = (getattr(each, "distribution", each).probs.cpu().numpy() for each in components)
+            inner: list[Any] = [getattr(each, "distribution", each) for each in components]
+            tables = (each.probs.cpu().numpy() for each in inner)
             return np.stack([draw_actions(table, rng) for table in tables], axis=1)
         return (rng.random(tuple(components.probs.shape)) < components.probs.cpu().numpy()).astype(np.int64)
 

@@ -105,7 +105,7 @@ def fit_signals(rows: Rows, signals: np.ndarray, widths: Widths, steps: int, gen
         target, own = standard[:, index][held.index], owner == index
         columns = np.concatenate([candidate[..., own] for candidate in means], 2)
         output = int(np.flatnonzero(own)[-1])
-        trees = Trees(network, output, []) if network else None
+        trees = Trees(network, output, []) if network and INSTALLED else None
         alone = replace(rows, targets=rows.targets[:, output, None])
         trees, columns, weights = _stacked(columns, target, held, alone, trees, "l2", _least_squares)
         offset[signal] += scale[signal] * np.average(target - columns @ weights, weights=held.weight)
@@ -140,7 +140,8 @@ def fit_chance(rows: Rows, ended: np.ndarray, widths: Widths, steps: int, genera
         return options[losses.argmin()], float(losses.min())
 
     target = 1.0 * ended[held.index]
-    trees, _, weights = _stacked(held.means(network), target, held, rows, Trees(network, 0, []), "binary", stacker)
+    trees = Trees(network, 0, []) if INSTALLED else None
+    trees, _, weights = _stacked(held.means(network), target, held, rows, trees, "binary", stacker)
     parts = [(own, share) for own, share in zip((network, trees), weights, strict=False) if own and share]
     zero = torch.zeros(1, dtype=torch.float64, device=device)
     return Head(zero, zero, zero + 1, tuple((own, zero[None] + float(share)) for own, share in parts))

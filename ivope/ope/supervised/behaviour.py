@@ -14,7 +14,7 @@ from ivope.numerics.chunks import chunks
 from ivope.ope.data.log import Log
 from ivope.ope.supervised.basis import Basis, Cells
 from ivope.ope.supervised.folds import Folds, Predictor, convex_weights, held_out
-from ivope.ope.supervised.trees import boosted
+from ivope.ope.supervised.trees import INSTALLED, boosted
 
 FOLDS = 3
 MOST_ROWS = 30_000
@@ -135,7 +135,7 @@ def _chance_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, count
     bins = 255 if x.shape[1] <= 32 else 31
     # Trees that need evidence for each split are less noisy, but miss what shows only after two.
     grow = partial(boosted, x, levels, action, splits, rounds, num_leaves=8, max_bin=bins, **settings)
-    return [*members, grow(), grow(min_gain_to_split=6.0)]
+    return [*members, grow(), grow(min_gain_to_split=6.0)] if INSTALLED else members
 
 
 def _logistic(features: np.ndarray, chosen: np.ndarray) -> np.ndarray:

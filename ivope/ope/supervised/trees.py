@@ -1,5 +1,6 @@
 """Boosted trees that stop when held-out rows stop improving."""
 
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from ivope.ope.supervised.folds import Predictor
 
 PATIENCE = 5
+# GPU images often lack LightGBM. The stacks that the IV estimators and the model rely on then do without its trees.
+INSTALLED = importlib.util.find_spec("lightgbm") is not None
 
 
 def boosted(
