@@ -12,6 +12,7 @@ from ivope.nn.ensemble import Rows
 from ivope.numerics.chunks import floats
 from ivope.numerics.sampling import spread_rows
 from ivope.ope.model.regressors import Network, Polynomial, Regression, Trees, Widths
+from ivope.ope.supervised.trees import INSTALLED
 
 LEAST_ROWS = 60  # fewer only give a mean
 CHECK_NUMBERS = 2**22  # rows x inputs, for each member
