@@ -92,4 +92,5 @@ def robot_case(name: str, agents: Mapping[str, Agent], key: str, rows: int, seed
 
     with np.load(cached(f"robots/{fingerprint(name, key, rows, seed, LOGGING_NOISES)}.npz", make_log)) as columns:
         data = Transitions(**columns, discrete=False)
-    return Case.of(name, data, policies, cached_values(name, (key, returns, CANDIDATE_NOISES, TRUTH_SHARE), find), returns)
+    truths = cached_values(name, (key, returns, CANDIDATE_NOISES, TRUTH_SHARE), find)
+    return Case.of(name, data, policies, truths, returns)
