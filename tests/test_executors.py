@@ -64,7 +64,7 @@ def test_select_survives_a_killed_worker_and_equals_the_serial_one(executor, tmp
         "fatal": fatal,
     }
     estimators = ["2sls", ivope.KIV(centres=20)]
-    results = [ivope.select(data, policies, estimator=estimators, executor=own) for own in (None, executor)]
+    results = [ivope.select(data, policies, gamma=0.7, estimator=estimators, executor=own) for own in (None, executor)]
     serial, spread = (result.to_dict() | {"estimates": timeless(result.to_dict()["estimates"])} for result in results)
     assert spread == serial and (tmp_path / "died").exists()
     np.testing.assert_array_equal(*(result.q("lean", "kiv")(data.obs[:5]) for result in results))

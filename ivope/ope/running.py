@@ -67,10 +67,6 @@ def _timed(name: str, method: Evaluator, studies: Sequence[Study]) -> list[Answe
     start = time.perf_counter()
     try:
         with progress.stage(f"{name}: {', '.join(study.policy.name for study in studies)}"):
-            # What a policy draws from the global generators must not depend on which estimators ran before.
-            for study in studies:
-                seed_globals(study.seed)
-                _ = study.samples
             seed_globals(studies[0].seed ^ 1)
             found = list(method.find(studies))
             if len(found) != len(studies):

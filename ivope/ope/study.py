@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ivope.iv import Fit
+from ivope.numerics.isolation import isolated
 from ivope.ope.data.log import Log
 from ivope.ope.data.observations import Observations
 from ivope.ope.data.policies import Policy
@@ -49,7 +50,9 @@ class Study:
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, computed once for all the questions about this policy."""
         if key not in self.kept:
-            self.kept[key] = make()
+            # What a policy draws from the global generators must not depend on which estimator asked first.
+            with isolated(self.seed):
+                self.kept[key] = make()
         return self.kept[key]
 
     @property

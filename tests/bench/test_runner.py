@@ -90,7 +90,7 @@ def test_the_key_follows_the_device_the_libraries_and_the_agents(tmp_path, monke
 
 
 def test_rows_do_not_depend_on_what_was_cached(tmp_path, monkeypatch):
-    axes = {"tasks": "cartpole", "rows": 2000, "device": "cpu"}
+    axes = {"tasks": "cartpole", "rows": 2000, "device": "cpu", "gamma": 0.7}
     estimators = ["2sls", {"name": "fqe", "steps": 5}, {"name": "kiv", "centres": 20}]
     together = benchmark(estimators=estimators, **axes)
     monkeypatch.setenv("IVOPE_CACHE", str(tmp_path))

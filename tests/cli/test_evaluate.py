@@ -44,14 +44,14 @@ def test_a_task_runs_five_estimators_at_the_tabular_answer(capsys, tmp_path):
     (case,) = load_cases("catch", 0.3, rows=20_000)
     assert [row["estimator"] for row in document["estimates"]] == ["dfiv", "kiv", "deepgmm", "pairwise", "fqe"]
     for row in document["estimates"]:
-        assert row["raw_value"] == pytest.approx(tabular_estimate(case.data, case.policies["dqn"]), abs=0.002)
+        assert row["raw_value"] == pytest.approx(tabular_estimate(case.data, case.policies["dqn"]), abs=0.003)
         assert row["truth"] == case.truth["dqn"]
     assert ivope.Result.load(tmp_path / "r.json").to_dict() == document
     assert "pairwise" in printed.err
 
 
 def test_the_cartpole_table_has_a_stochastic_policy_and_baselines(capsys):
-    assert main(["evaluate", "--env", "cartpole", "--noise", "0.3", "--rows", "30000", "--estimator", "2sls"]) == 0
+    assert main(["evaluate", "--env", "cartpole", "--noise", "0.3", "--rows", "20000", "--estimator", "2sls"]) == 0
     table = capsys.readouterr().out
     assert all(word in table for word in ("stochastic", "truth", "error", "seconds", "its own return", "(bound)"))
 

@@ -13,6 +13,7 @@ from ivope.numerics.chunks import floats
 from ivope.numerics.sampling import generator_for
 from ivope.numerics.threads import threads_for
 from ivope.ope.data.log import Log
+from ivope.ope.model.deep import DeepChange
 from ivope.ope.model.ends import Limits, find_limits
 from ivope.ope.model.heads import Head, fit_chance, fit_signals
 from ivope.ope.model.inputs import ActionInputs, StateInputs, relevant_columns
@@ -119,6 +120,11 @@ class Dynamics:
         share = 1.0 if not deep else LONG_SHARE if rows.members == LONG_MEMBERS else DEEP_SHARE
         models = transition, limits, ending, (going, last)
         return cls(actions, (near, far), widths, *models, rows.fold.cpu().numpy(), rows.members, device, share)
+
+    @property
+    def omits_own_error(self) -> bool:
+        """Whether its draws hold only what it takes for real noise, as a deep model's do."""
+        return isinstance(self.transition.change, DeepChange)
 
     @torch.no_grad()
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ivope import progress
 from ivope.iv import Fit
+from ivope.numerics.isolation import isolated
 from ivope.ope.model_free.smooth import effective_rows
 from ivope.ope.model_free.solve import ModelFree
 from ivope.ope.study import Finding, Question, Study
@@ -53,7 +54,9 @@ class Evidence:
 
     def __init__(self, study: Study, lucky: bool = False) -> None:
         self.lucky = lucky
-        self.study, self.log, self.free = study, study.log, ModelFree.fit(study)
+        self.study, self.log = study, study.log
+        with isolated(study.seed):
+            self.free = ModelFree.fit(study)
         self._weights: dict[int | None, np.ndarray] = {}
 
     def is_settled(self) -> bool:
@@ -97,7 +100,7 @@ class Evidence:
         finding = Finding(route.value, fit, diagnostics=evidence, chosen="model+model-free", why=why)
         covered = self._model_coverage if share < 0.9 else self._logged_coverage
         going = ~(self.log.terminated | self.log.borrowed)[self.free.final.rows[check.places]]
-        memory = max(
+        memory = (not check.is_mostly_own_error(signal)) * max(
             markov.memory(self.log, self.free, check.places, check.residual[..., signal]),
             markov.memory(self.log, self.free, check.places[going], check.drift[going, :, signal]),
         )
@@ -179,12 +182,14 @@ class Evidence:
         # Rows whose next state was borrowed from another repeat its luck.
         return np.bincount(self.free.final.rows[places], values, len(self.log)) / np.sqrt(1 - self.log.borrowed.mean())
 
-    @cached_property
+    @property
     def _logged_coverage(self) -> Coverage:
-        solve, rng = self.free.final, np.random.default_rng(self.study.seed)
-        return coverage(
-            self.study, solve.value.view, logged_visits(self.log, solve.rows, self.weights(None).sum(1), rng)
-        )
+        def find() -> Coverage:
+            solve, rng = self.free.final, np.random.default_rng(self.study.seed)
+            visits = logged_visits(self.log, solve.rows, self.weights(None).sum(1), rng)
+            return coverage(self.study, solve.value.view, visits)
+
+        return self.study.once(Coverage, find)
 
     @cached_property
     def _model_coverage(self) -> Coverage:
