@@ -43,7 +43,7 @@ def evaluate(
             or anything that `ivope.load_policy` reads.
         gamma: the discount, from 0 to 1. By default it is 0.99, or 1 with a horizon.
         horizon: counts only the first so many steps, as an episode's reward under a time limit does.
-        estimator: a name, a configured estimator such as `ivope.DFIV(steps=4000)`, your own function
+        estimator: a name, a configured estimator such as `ivope.DFIV(steps=1000)`, your own function
             `f(data, policy, *, gamma, horizon)` or `Evaluator`, or a list of them.
         seed: the same inputs and seed give the same result on one machine.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
