@@ -1,7 +1,7 @@
 """Times ivope beside its peers, through each interface and at several sizes. Linux only.
 
 python scripts/measure_speed.py peers --peer peer/bin/python     see peer_d3rlpy.py for that environment
-python scripts/measure_speed.py commands sizes readers sparse workers
+python scripts/measure_speed.py commands sizes readers sparse workers busy
 """
 
 import argparse
@@ -53,7 +53,7 @@ def peers(args):
     header("task", "method", "seconds", "times faster", "error")
     warm = load_cases("mountain_car", 0.3, rows=2000)[0]
     ivope.evaluate(warm.data, warm.policies, estimator=["2sls", "pairwise"])  # loads the compiled loops
-    for task in ("mountain_car", "cartpole"):
+    for task in args.task:
         case = load_cases(task, 0.3, seed=args.seed)[0]
         words = [args.peer, HERE / "peer_d3rlpy.py", task, str(args.seed), str(args.peer_steps)]
         peer = json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
@@ -68,9 +68,9 @@ def peers(args):
                 f"{whole / seconds:.0f}",
                 f"{result.estimates[0].raw_value - case.truth['dqn']:+.2f}",
             )
-        many = {f"epsilon {k / 50}": case.policies["dqn"].exploring(k / 50) for k in range(20)}
+        many = {f"epsilon {k / 50}": case.policies["dqn"].exploring(k / 50) for k in range(args.policies)}
         _, seconds = timed(lambda c=case, many=many: ivope.select(c.data, many))
-        row(task, "`select`, twenty policies", f"{seconds:.0f}", f"{20 * whole / seconds:.0f}", "")
+        row(task, f"`select`, {args.policies} policies", f"{seconds:.0f}", f"{args.policies * whole / seconds:.0f}", "")
 
 
 def command(words, folder, cache=None):
@@ -135,6 +135,22 @@ def workers(args):
             row(str(jobs), f"{command(f'{grid} --jobs {jobs}', folder, cache=folder)[0]:.0f}")
 
 
+def busy(args):
+    """Beside one busy process for each core."""
+    header("estimator", "idle, seconds", "busy, seconds")
+    data, policy = drifting_log(10_000, 4, False, args.seed)
+    for name in args.estimator or ["fqe", "auto"]:
+        times = []
+        for count in (0, 0, os.cpu_count()):  # the first run loads the libraries
+            others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+            try:
+                times.append(timed(lambda name=name: ivope.evaluate(data, policy, gamma=0.95, estimator=name))[1])
+            finally:
+                for other in others:
+                    other.kill()
+        row(f"`{name}`", *(f"{seconds:.1f}" for seconds in times[1:]))
+
+
 def script(name):
     return lambda args: subprocess.run([sys.executable, HERE / name], check=True)
 
@@ -144,6 +160,7 @@ PARTS = {
     "commands": commands,
     "sizes": sizes,
     "workers": workers,
+    "busy": busy,
     "readers": script("measure_loading.py"),
     "sparse": script("measure_sparse.py"),
 }
@@ -154,6 +171,8 @@ if __name__ == "__main__":
     parser.add_argument("--peer", help="the Python that has d3rlpy")
     parser.add_argument("--peer-steps", type=int, default=PEER_STEPS, help="with fewer, its time is scaled up")
     parser.add_argument("--estimator", nargs="+", help="for sizes (default: all)")
+    parser.add_argument("--task", nargs="+", default=["mountain_car", "cartpole"], help="for peers")
+    parser.add_argument("--policies", type=int, default=20, help="for peers: how many `select` compares")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if "peers" in arguments.parts and not arguments.peer:

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 import ivope
 from ivope.ope.evaluators.names import METHODS
+from ivope.report.scores import tables_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -44,6 +46,20 @@ def test_each_estimators_page_gives_its_defaults(name):
 
 def setting(text):
     return None if text == "None" else text if text.isalpha() else float(text)
+
+
+@pytest.mark.parametrize(
+    ("page", "results", "suite"),
+    [
+        ("benchmarks.md", ["near-auto", "near"], "near"),
+        ("benchmarks.md", ["episodes"], "episodes"),
+        ("families.md", ["families-set-aside", "families-tuning"], "families"),
+    ],
+)
+def test_published_tables_are_those_of_the_result_files(page, results, suite):
+    rows = [row for name in results for row in json.loads((ROOT / f"docs/data/{name}.json").read_text())["rows"]]
+    first = tables_of(rows, suite)[0].markdown()
+    assert first[first.index("|") :].strip() in (ROOT / "docs" / page).read_text(encoding="utf-8")
 
 
 def test_the_reference_lists_every_public_name():

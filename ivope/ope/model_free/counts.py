@@ -51,7 +51,7 @@ class Counts:
         values = log.obs[:, columns]
         keys, example, state, sizes = np.unique(fingerprints(values), True, True, True)
         recur = (sizes == 1).sum() <= MAX_SINGLETON_SHARE * len(log)
-        labels = (len(keys) <= 64 or values.shape[1] == 1) and (values == np.round(values)).all()
+        labels = (len(keys) <= 64 or values.shape[1] == 1 + log.layout.clock) and (values == np.round(values)).all()
         if not (recur or labels or insist) or len(keys) * log.n_actions > MAX_CELLS:
             return None
         states = States(columns, keys)
