@@ -107,6 +107,7 @@ def find(study: Study) -> Finding:
         "estimated_propensities": estimated,
         "reward_model": float(shares @ known.plain.values),
         "doubly_robust": direct + found.whole,
+        "held_out_bias": found.whole,
         "left_to_model": found.left,
     }
     why = f"each row is an episode, so a reward model ({', '.join(model.members)}) was corrected by importance weights"
