@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -114,12 +115,9 @@ def fit_signals(rows: Rows, signals: np.ndarray, widths: Widths, steps: int, gen
         shared[:, own, signal] = weights[: len(found) * own.sum()].reshape(len(found), -1)
         if trees:
             parts.append((trees, weights[-1] * np.eye(len(mean))[[signal]]))
-    used = [
-        (regression, weights) for regression, weights in (*zip(found, shared, strict=True), *parts) if weights.any()
-    ]
-    level, least, most = torch.from_numpy(np.stack([offset, low - (high - low) / 2, high + (high - low) / 2])).to(
-        device
-    )
+    used: list[tuple[Any, np.ndarray]] = [pair for pair in (*zip(found, shared, strict=True), *parts) if pair[1].any()]
+    limits = np.stack([offset, low - (high - low) / 2, high + (high - low) / 2])
+    level, least, most = torch.from_numpy(limits).to(device)
     return Head(level, least, most, tuple((own, torch.from_numpy(weights).to(device)) for own, weights in used))
 
 
