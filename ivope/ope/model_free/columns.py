@@ -13,6 +13,7 @@ SAMPLE_ROWS = 40_000
 MOST_LEVELS = 32  # of one column; the rarer ones share the indicator of none
 MOST_RELEVANT = 48
 HEAVY_KURTOSIS = 12.0
+FAINT = 0.15
 BLOCKS = 200
 CHANCE = 0.02  # that a round of screening takes any column that is irrelevant
 _NORMAL = np.linspace(-3.5, 3.5, 57)
@@ -39,7 +40,7 @@ class Columns:
         layout, sample = log.layout, log.obs[spread_rows(len(log), min(SAMPLE_ROWS, 2**24 // log.obs.shape[1]))]
         varies = layout.features & (log.obs.max(0) > log.obs.min(0))
         pixels = np.flatnonzero(varies & log.pixels)
-        image = (pixels, Whitener.of(sample[:, pixels], log.pixels[pixels])) if len(pixels) > MOST_RELEVANT else None
+        image = (pixels, _bright(sample[:, pixels])) if len(pixels) > MOST_RELEVANT else None
         numbers = np.flatnonzero(varies & (layout.levels == 0) & ~(log.pixels & bool(image)))
         values = sample[:, numbers].astype(np.float64)
         low, high = log.obs.min(0)[numbers], log.obs.max(0)[numbers]
@@ -109,6 +110,13 @@ def relevant(x: np.ndarray, next_x: np.ndarray, action: np.ndarray, targets: np.
             break
     # A few more columns cost little, and a short log can prove few.
     return np.r_[chosen, order[~np.isin(order, chosen)][: max(0, 4 - len(chosen))]]
+
+
+def _bright(pixels: np.ndarray) -> Whitener:
+    """Onto an image's leading components. The faint ones are the noise of these very rows, and would bias a solve."""
+    whitener = Whitener.of(pixels, np.ones(pixels.shape[1], bool))
+    sizes = whitener(pixels).std(0)
+    return Whitener(whitener.mean, whitener.matrix[:, sizes > FAINT * sizes.max()])
 
 
 def _standard(values: np.ndarray) -> np.ndarray:

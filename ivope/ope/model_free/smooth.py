@@ -8,7 +8,7 @@ import torch
 
 from ivope.iv import Features, nystrom
 from ivope.numerics.chunks import chunks
-from ivope.ope.model_free.inputs import Inputs
+from ivope.ope.model_free.inputs import Inputs, View
 from ivope.ope.model_free.projection import Projection, times
 from ivope.ope.returns import Return
 
@@ -40,8 +40,10 @@ class Basis:
     kernel: Features
 
     @classmethod
-    def of(cls, inputs: Inputs, weight: np.ndarray, continuous: bool, rng: np.random.Generator) -> "Basis":
+    def of(cls, inputs: Inputs, weight: np.ndarray, view: View, rng: np.random.Generator) -> "Basis":
         room = min(effective_rows(weight) / ROWS_PER_FEATURE, MOST_FEATURES, MOST_NUMBERS / len(weight))
+        # An image's components are noisy readings of the state, and fine features would fit that noise.
+        room, continuous = room / 3 if view.columns.image else room, view.unit is not None
         width, deviations = inputs.state.shape[1] + inputs.choice.shape[1], inputs.deviation.shape[1]
         others = inputs.others.shape[1] if inputs.others.shape[1] <= room / 2 else 0
         crossed = int(min(width, room / 4 / max(deviations, 1)))

@@ -161,7 +161,7 @@ class _Steps:
         log, view, returns = self.log, self.view, self.log.returns
         carry = discount(returns) * ~log.terminated[self.rows]
         y = np.repeat(log.signals[self.rows, None], len(stage_edges(returns)) - 1, 1)
-        basis = Basis.of(self.inputs, focus, log.n_actions is None, self.rng)
+        basis = Basis.of(self.inputs, focus, view, self.rng)
         smooth = smooth_projection(basis(self.inputs), basis(self.following), carry, focus, returns)
         for _ in range(rounds):
             start = smooth.starting(basis(self.at_starts).mean(0, dtype=np.float64))
