@@ -14,11 +14,19 @@ def schedule(step: int, steps: int) -> float:
 
 
 class Soap:
-    """Adam in the eigenbasis of each layer's gradient covariances (Vyas et al. 2024)."""
+    """Adam in the eigenbasis of each layer's gradient covariances (Vyas et al. 2024), which is held in `precision`."""
 
-    def __init__(self, layers: Sequence[Tensor], rate: float, steps: int, momentum: float = 0.9, refresh: int = 50):
+    def __init__(
+        self,
+        layers: Sequence[Tensor],
+        rate: float,
+        steps: int,
+        momentum: float = 0.9,
+        refresh: int = 50,
+        precision: torch.dtype = torch.float32,
+    ):
         self.layers, self.rate, self.steps, self.momentum, self.refresh = list(layers), rate, steps, momentum, refresh
-        self.taken = 0
+        self.taken, self.precision = 0, precision
         self.mean = [torch.zeros_like(layer) for layer in layers]
         self.square = [torch.zeros_like(layer) for layer in layers]
         # For each layer and each of its two axes. A long axis is left unturned, as its eigenvectors cost too much.
@@ -64,8 +72,8 @@ class Soap:
 
     def _turn(self, index: int) -> None:
         """Moves to the current eigenbases, carrying Adam's two moments along."""
-        old = self.bases[index]
-        self.bases[index] = {axis: _eigenvectors(covariance) for axis, covariance in self.covariances[index].items()}
+        old, covariances = self.bases[index], self.covariances[index]
+        self.bases[index] = {axis: _eigenvectors(own).to(self.precision) for axis, own in covariances.items()}
         change = {axis: basis.mT @ self.bases[index][axis] for axis, basis in old.items()}
         self.mean[index] = _rotated(self.mean[index], change)
         self.square[index] = _rotated(self.square[index], {axis: turn.square() for axis, turn in change.items()})
@@ -93,8 +101,9 @@ class OptimisticAdam:
 
 def _rotated(layer: Tensor, bases: dict[int, Tensor]) -> Tensor:
     for axis, basis in bases.items():
+        layer = layer.to(basis.dtype)
         layer = torch.bmm(basis.mT, layer) if axis == 1 else torch.bmm(layer, basis)
-    return layer
+    return layer.float()
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:

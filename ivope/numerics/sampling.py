@@ -16,6 +16,11 @@ def spread_rows(n: int, most: int) -> np.ndarray:
     return np.arange(n) if n <= most else np.sort(np.random.default_rng(0).choice(n, most, replace=False))
 
 
+def taken(values: Tensor, rows: Tensor) -> Tensor:
+    """`values[rows]`, by a faster kernel."""
+    return values.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
 def row_sampler(weight: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
     """Draws row numbers in proportion to `weight`, in random order. Draws are evenly spaced, which lowers variance."""
     total = weight.cpu().double().cumsum(0).to(weight.device)  # a GPU's running sums are not deterministic

@@ -72,7 +72,7 @@ def test_only_the_columns_that_bear_on_the_reward_are_kept_however_small(rng):
     np.testing.assert_allclose(step.next_obs.std(0), after.std(0), rtol=0.1)
 
 
-def test_noise_in_many_columns_is_drawn_but_the_models_own_error_is_not(rng):
+def test_noise_in_many_columns_is_drawn_where_it_is(rng):
     obs = rng.normal(size=(4200, 8))
     bent = obs + np.abs(np.roll(obs, 1, 1))
     noise = 0.5 * rng.normal(size=obs.shape) * (np.arange(8) < 4)
@@ -82,7 +82,18 @@ def test_noise_in_many_columns_is_drawn_but_the_models_own_error_is_not(rng):
     spread = (step.next_obs - again.next_obs).std(0) / 2**0.5
     np.testing.assert_allclose(spread[:4], 0.5, rtol=0.2)
     error = ((step.next_obs + again.next_obs) / 2 - bent)[:, 4:].std()
-    assert error < 0.2 and spread[4:].max() < 0.8 * error
+    assert error < 0.2 and spread[4:].max() < 0.2
+
+
+def test_among_many_columns_one_at_rest_is_exactly_so(rng):
+    obs = rng.normal(size=(4200, 10))
+    after, touches = 0.8 * obs + 0.2 * rng.normal(size=obs.shape), obs[:, 0] > 0.8
+    after[:, 8] = touches * (2 + obs[:, 1] / 4)  # a contact force
+    after[:, 9] = obs[:, 9] + (rng.random(4200) < 0.25)  # a total that mostly stays put
+    drawn_obs = drawn(log := log_of(obs, after), 800)[1].next_obs
+    assert np.mean((drawn_obs[:, 8] != 0) == touches) > 0.95
+    assert np.median(np.abs(drawn_obs - after)[touches, 8]) < 0.1
+    assert np.mean(drawn_obs[:, 9] == log.obs[:, 9]) == pytest.approx(0.75, abs=0.04)
 
 
 @pytest.mark.parametrize("stored", ["final state", "zeros", "next start"])

@@ -13,7 +13,7 @@ from ivope import progress
 from ivope.nn.density import least_squares
 from ivope.nn.ensemble import Rows
 from ivope.nn.optimizers import Soap
-from ivope.numerics.sampling import row_sampler, spread_rows
+from ivope.numerics.sampling import row_sampler, spread_rows, taken
 from ivope.numerics.threads import threads_for
 
 WIDTHS, WIDE_ROWS = (64, 128), 20_000  # of a network, below and from so many rows
@@ -22,91 +22,136 @@ RATE = 0.012
 ROUNDS = (2, 0.025), (3, 0.06), (4, 0.18), (5, 0.735)
 PAYING_GAIN = 0.03  # in held-out log-likelihood for each column, which is about the share by which errors fell
 SETTLED_STEPS = 200  # a shorter round need only gain in proportion
-# A round leaves at most this share of the model's own squared error, and all of the real noise.
-OWN_ERROR_LEFT = 0.7
-BEST_PREDICTED = 0.15  # the share of rows whose scale bounds a noise that is the same everywhere
+STILL_FALLING = 0.85  # if the last round left less of the squared error, most of it is the model's own and not noise
 CHECK_ROWS = 6000
 LOG_SCALES = -7.0, 3.0
+RESTING_SHARE = 0.3  # a column that is exactly at rest in so many rows has a chance of that, beside its density
+
+
+class Hurdle(NamedTuple):
+    """The columns that are often exactly at rest, such as a contact force, and their log odds of moving."""
+
+    columns: Tensor
+    prior: Tensor
+
+
+class Outputs(NamedTuple):
+    """`[members, n, columns]` each, but `logit` is for the columns of a `Hurdle` alone."""
+
+    location: Tensor
+    log_scale: Tensor
+    logit: Tensor
+
+    @classmethod
+    def of(cls, layers: list[Tensor], inputs: Tensor, hurdle: Hurdle) -> "Outputs":
+        hidden = functional.silu(torch.bmm(inputs, layers[0]))
+        for layer in layers[1:-1]:
+            hidden = hidden + functional.silu(torch.bmm(hidden, layer))
+        columns = (layers[-1].shape[2] - len(hurdle.prior)) // 2
+        location, log_scale, logit = torch.bmm(hidden, layers[-1]).split((columns, columns, len(hurdle.prior)), 2)
+        return cls(location.float(), log_scale.float().clamp(*LOG_SCALES), logit + hurdle.prior)
+
+    def resting_loss(self, targets: Tensor, hurdle: Hurdle) -> Tensor:
+        moved = ~targets[..., hurdle.columns].isnan()
+        return functional.binary_cross_entropy_with_logits(self.logit, moved.float(), reduction="none")
 
 
 class Round(NamedTuple):
     """The networks after a round of training, and how they do on held-out rows, column by column.
 
     Attributes:
-        layers: `[members, inputs, outputs]` each. The last gives the locations and the log scales.
+        layers: `[members, inputs, outputs]` each.
         loss, error: the mean negative log-likelihood and absolute error.
         noise: `[rows, columns]`, the errors over their scales, shrunk to the part that members share.
-        floor: the scale of the best-predicted rows.
     """
 
     layers: list[Tensor]
     loss: Tensor
     error: Tensor
     noise: Tensor
-    floor: Tensor
 
     @classmethod
-    def of(cls, layers: list[Tensor], inputs: Tensor, targets: Tensor) -> "Round":
-        location, log_scale = _outputs(layers, inputs)
+    def of(cls, layers: list[Tensor], inputs: Tensor, targets: Tensor, hurdle: Hurdle) -> "Round":
+        """A target is NaN where its column was at rest."""
+        own = Outputs.of(layers, inputs, hurdle)
         # Member m - 1 was kept from the same rows, unless the log is long enough for that not to matter.
-        other = _outputs([layer.roll(1, 0) for layer in layers], inputs)[0]
-        one, two = (((targets - own) / log_scale.exp()).flatten(0, 1).nan_to_num(1e3) for own in (location, other))
-        log_scale, first, second = log_scale.flatten(0, 1), one.clamp(-5, 5), two.clamp(-5, 5)
+        other = Outputs.of([layer.roll(1, 0) for layer in layers], inputs, hurdle)
+        moved, log_scale = ~targets.isnan().flatten(0, 1), own.log_scale.flatten(0, 1)
+        one, two = (
+            ((targets - each.location).flatten(0, 1) / log_scale.exp()).nan_to_num(1e3) * moved for each in (own, other)
+        )
+        first, second = one.clamp(-5, 5), two.clamp(-5, 5)
         shared = (2 * (first * second).mean(0) / (first**2 + second**2).mean(0).clamp(min=1e-30)).clamp(0, 1)
-        loss = (one.abs().clamp(max=20) + log_scale).mean(0).nan_to_num(1e3)
-        floor = log_scale.quantile(BEST_PREDICTED, 0).exp()
-        return cls(layers, loss, (targets - location).abs().mean((0, 1)), one * shared.sqrt(), floor)
+        loss = (one.abs().clamp(max=20) + log_scale * moved).mean(0)
+        loss[hurdle.columns] += own.resting_loss(targets, hurdle).mean((0, 1))
+        for column in hurdle.columns.tolist():  # rows at rest take the noise of those that moved
+            if len(known := one[moved[:, column], column]):
+                filler = known[torch.arange(len(one), device=one.device) % len(known)]
+                one[:, column] = one[:, column].where(moved[:, column], filler)
+        error = (targets - own.location).abs().nanmean((0, 1)).nan_to_num()
+        return cls(layers, loss.nan_to_num(1e3), error, one * shared.sqrt())
 
 
 @dataclass(frozen=True, eq=False)
 class DeepChange:
     """change = [inputs, 1] @ linear + size * (location + scale * noise), the noise being a held-out row's.
 
-    Held-out errors are real noise plus the model's own, and drawing its own would shake a robot off its feet. Real
-    noise is shared by the members, and either outlasts more training or shows in the best-predicted rows.
+    Only the error that members share is drawn. The rest shows as their disagreement, and would be counted twice.
 
     Attributes:
         networks: the layers of a round, and a mask of the columns for which it was the best. Other columns are linear.
-        lasting, floor: for each column, draws use `lasting` times the scale, or up to `floor` if that is more.
+        improving: whether more training would have cut the errors further.
     """
 
     linear: Tensor
     size: Tensor
+    hurdle: Hurdle
     networks: list[tuple[list[Tensor], Tensor]]
     noise: Tensor
-    lasting: Tensor
-    floor: Tensor
+    improving: bool
 
     @classmethod
     def fit(cls, rows: Rows, resolution: Tensor, steps: int, batch: int, generator: torch.Generator) -> "DeepChange":
         """`resolution` is, for each column, a difference too small to matter."""
         inputs = functional.pad(rows.inputs, (0, 1), value=1.0)
-        linear = least_squares(inputs, rows.targets)
-        targets = rows.targets - inputs @ linear
-        size = torch.maximum(targets.abs().mean(0), resolution).clamp(min=1e-20)
-        rounds = _grow(replace(rows, inputs=inputs, targets=targets.div_(size)), steps, batch, generator)
+        linear, at_rest = least_squares(inputs, rows.targets), rows.targets == 0
+        share = at_rest.sum(0) / len(at_rest)
+        at_rest &= (resting := (share > RESTING_SHARE) & (share < 1))
+        hurdle = Hurdle(resting.nonzero()[:, 0], -share[resting].logit())
+        for column in hurdle.columns.tolist():
+            moved = ~at_rest[:, column]
+            first = 0 if moved.sum() > 20 * inputs.shape[1] else -1  # few rows give only a mean
+            linear[:, column] = 0
+            linear[first:, column] = least_squares(inputs[moved, first:], rows.targets[moved, column, None])[:, 0]
+        targets = (rows.targets - inputs @ linear).masked_fill_(at_rest, math.nan)
+        size = torch.maximum(targets.abs().nanmean(0), resolution).clamp(min=1e-20)
+        rounds = _grow(replace(rows, inputs=inputs, targets=targets.div_(size)), hurdle, steps, batch, generator)
 
         _, *judged = zip(*rounds, strict=True)
-        loss, error, noise, floor = map(torch.stack, judged)
+        loss, error, noise = map(torch.stack, judged)
         best, columns = loss.argmin(0), torch.arange(len(size), device=size.device)
-        fall = (error[-2] / error[-1].clamp(min=1e-30)).square()
-        lasting = ((1 - OWN_ERROR_LEFT * fall) / (1 - OWN_ERROR_LEFT)).clamp(0, 1).sqrt()
+        left = (error[-1] / error[-2].clamp(min=1e-30)).square()
+        improving = bool(left.mul(1 - share).sum() < STILL_FALLING * (1 - share).sum())
         networks = [(own.layers, best == index) for index, own in enumerate(rounds) if index and (best == index).any()]
-        lasting = lasting.where(best == len(rounds) - 1, 1.0)
-        return cls(linear, size, networks, noise[best, :, columns].T.contiguous(), lasting, floor[best, columns])
+        return cls(linear, size, hurdle, networks, noise[best, :, columns].T.contiguous(), improving)
 
     def draw(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """`[members, n, inputs]` to `[members, n, columns]`."""
         inputs = functional.pad(inputs, (0, 1), value=1.0)
         noise = self.noise[torch.randint(len(self.noise), inputs.shape[:2], generator=generator, device=inputs.device)]
+        logit, resting = self.hurdle.prior, self.hurdle.columns
         for layers, columns in self.networks:
-            location, log_scale = _outputs(layers, inputs)
-            scale = torch.maximum(self.lasting * log_scale.exp(), torch.minimum(log_scale.exp(), self.floor))
-            noise = torch.where(columns, location + scale * noise, noise)
-        return inputs @ self.linear + self.size * noise
+            own = Outputs.of(layers, inputs, self.hurdle)
+            noise = torch.where(columns, own.location + own.log_scale.exp() * noise, noise)
+            logit = torch.where(columns[resting], own.logit, logit)
+        change = inputs @ self.linear + self.size * noise
+        if len(resting):  # one draw serves the row, as columns such as one foot's forces come and go together
+            place = torch.rand((*inputs.shape[:2], 1), generator=generator, device=inputs.device)
+            change[..., resting] *= place < logit.sigmoid()
+        return change
 
 
-def _grow(rows: Rows, steps: int, batch: int, generator: torch.Generator) -> list[Round]:
+def _grow(rows: Rows, hurdle: Hurdle, steps: int, batch: int, generator: torch.Generator) -> list[Round]:
     """Rounds, each deeper and longer than the last, until one does not pay. The first predicts nothing."""
     held = [rows.held_out(member) for member in range(rows.members)]
     draws = [row_sampler(rows.weight * (~mask | mask.all()) + 1e-30, generator) for mask in held]
@@ -120,45 +165,41 @@ def _grow(rows: Rows, steps: int, batch: int, generator: torch.Generator) -> lis
         shape = rows.members, inputs, outputs
         return torch.randn(shape, generator=generator, device=generator.device) * gain / math.sqrt(inputs)
 
-    layers = [layer(rows.inputs.shape[1], width, 1), layer(width, 2 * rows.targets.shape[1], 0)]
-    rounds = [Round.of(layers, rows.inputs[check], rows.targets[check])]
+    layers = [layer(rows.inputs.shape[1], width, 1), layer(width, 2 * rows.targets.shape[1] + len(hurdle.prior), 0)]
+    rounds = [Round.of(layers, rows.inputs[check], rows.targets[check], hurdle)]
     for index, (blocks, share) in enumerate(ROUNDS):
         added = [layer(width, width, 0.1 if index else 0.5) for _ in range(blocks + 2 - len(layers))]
         layers, length = [own.clone() for own in (*layers[:-1], *added, layers[-1])], max(2, round(steps * share))
-        _train(layers, rows.inputs, rows.targets, draws, length, batch)
+        _train(layers, rows, hurdle, draws, length, batch)
         least = torch.stack([own.loss for own in rounds]).amin(0)
-        rounds.append(Round.of(layers, rows.inputs[check], rows.targets[check]))
+        rounds.append(Round.of(layers, rows.inputs[check], rows.targets[check], hurdle))
         if index and not (least - rounds[-1].loss).clamp(min=0).mean() > PAYING_GAIN * min(1, length / SETTLED_STEPS):
             break
     return rounds
 
 
-def _outputs(layers: list[Tensor], inputs: Tensor) -> tuple[Tensor, Tensor]:
-    hidden = functional.silu(torch.bmm(inputs, layers[0]))
-    for layer in layers[1:-1]:
-        hidden = hidden + functional.silu(torch.bmm(hidden, layer))
-    location, log_scale = torch.bmm(hidden, layers[-1]).float().chunk(2, 2)
-    return location, log_scale.clamp(*LOG_SCALES)
-
-
 def _train(
-    layers: list[Tensor], inputs: Tensor, targets: Tensor, draws: list[Callable[[int], Tensor]], steps: int, batch: int
+    layers: list[Tensor], rows: Rows, hurdle: Hurdle, draws: list[Callable[[int], Tensor]], steps: int, batch: int
 ) -> None:
     """Steps on the Laplace likelihood, in place.
 
     Each term is weighted by the root of its scale (Seitzer et al. 2022). Otherwise the network calls hard rows, such
     as a foot's landing, noise, and stops learning them.
     """
-    precision = torch.bfloat16 if _has_bfloat16(inputs.device) else torch.float32
-    optimizer = Soap([layer.requires_grad_() for layer in layers], RATE, steps, refresh=100)
+    precision = torch.bfloat16 if _has_bfloat16(rows.inputs.device) else torch.float32
+    optimizer = Soap([layer.requires_grad_() for layer in layers], RATE, steps, refresh=100, precision=precision)
     waiting: list[Tensor] = []
     with threads_for(len(layers[0]) * batch * layers[1][0].numel()):
         for _ in progress.steps("learning the transitions", steps):
             waiting = waiting or list(torch.stack([draw(64 * batch) for draw in draws]).split(batch, 1))
-            rows = waiting.pop()
-            location, log_scale = _outputs([layer.to(precision) for layer in layers], inputs[rows].to(precision))
-            loss = (targets[rows] - location).abs() * (-log_scale).exp() + log_scale
-            optimizer.descend((loss * (log_scale.detach() / 2).exp()).mean())
+            index = waiting.pop()
+            inputs, targets = taken(rows.inputs, index), taken(rows.targets, index)
+            own = Outputs.of([layer.to(precision) for layer in layers], inputs.to(precision), hurdle)
+            loss = (targets.nan_to_num() - own.location).abs() * (-own.log_scale).exp() + own.log_scale
+            loss = loss * (own.log_scale.detach() / 2).exp()
+            if len(hurdle.prior):
+                loss = torch.cat([loss * ~targets.isnan(), own.resting_loss(targets, hurdle)], 2)
+            optimizer.descend(loss.mean())
     for layer in layers:
         layer.requires_grad_(False)
 

@@ -122,9 +122,9 @@ class Dynamics:
         return cls(actions, (near, far), widths, *models, rows.fold.cpu().numpy(), rows.members, device, share)
 
     @property
-    def omits_own_error(self) -> bool:
-        """Whether its draws hold only what it takes for real noise, as a deep model's do."""
-        return isinstance(self.transition.change, DeepChange)
+    def errs_beyond_noise(self) -> bool:
+        """Whether most of its error is its own. Such error is smooth in time, as a hidden state's is."""
+        return isinstance(self.transition.change, DeepChange) and self.transition.change.improving
 
     @torch.no_grad()
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:

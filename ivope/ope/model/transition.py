@@ -13,7 +13,7 @@ from ivope.numerics.chunks import floats
 from ivope.numerics.sampling import spread_rows
 from ivope.ope.model.atoms import Atoms
 from ivope.ope.model.choices import Choices
-from ivope.ope.model.deep import DeepChange
+from ivope.ope.model.deep import RESTING_SHARE, DeepChange
 from ivope.ope.model.state_space import ROUNDING, StateSpace
 from ivope.ope.model.variables import Variable
 
@@ -46,6 +46,7 @@ class Transition:
     choices: Choices | None
     idle: Choices | None
     columns: np.ndarray
+    rests: np.ndarray
     atoms: Atoms
     change: Density | DeepChange | None
     drift: Drift | None
@@ -81,9 +82,11 @@ class Transition:
         if len(others := np.flatnonzero(continuous & ~relevant)):
             some = spread_rows(len(obs), max(1000, 2**22 // len(others)))
             drift = Drift.fit(others, space.warp(obs[some], others), space.warp(next_obs[some], others))
+        rests = np.full(len(columns), np.nan, obs.dtype)
         if len(columns):
-            now = space.warp(obs, columns)
-            rows = replace(rows, targets=floats(space.warp(next_obs, columns) - now, device))
+            now, then = space.warp(obs, columns), space.warp(next_obs, columns)
+            rests = _rests(now, then) if deep else rests
+            rows = replace(rows, targets=floats(then - np.where(np.isnan(rests), now, rests), device))
             if choices:
                 rows = replace(rows, inputs=torch.cat([rows.inputs, choices.features(*codes)], 1))
             rows = _off_atoms(rows, atoms.covered(events, columns), generator)
@@ -101,7 +104,7 @@ class Transition:
                 change = Density.fit(
                     rows, resolution, "learning the transitions", **settings, generator=generator, in_rounds=rows.few
                 )
-        return cls(space, choices, idle, columns, atoms, change, drift)
+        return cls(space, choices, idle, columns, rests, atoms, change, drift)
 
     def draw(self, obs: np.ndarray, inputs: Tensor, generator: torch.Generator) -> np.ndarray:
         """From `[n, d]` and its inputs `[members, n / members, inputs]`. The result may lie outside the state space."""
@@ -120,7 +123,8 @@ class Transition:
             if self.choices:
                 inputs = torch.cat([inputs, self.choices.features(before, after)], 2)
             change = self.change.draw(inputs, generator).nan_to_num_().flatten(0, 1).cpu().numpy()
-            next_obs[:, self.columns] = space.unwarp(space.warp(obs, self.columns) + change, self.columns)
+            origin = np.where(np.isnan(self.rests), space.warp(obs, self.columns), self.rests)
+            next_obs[:, self.columns] = space.unwarp(origin + change, self.columns)
             self.atoms.apply(events, obs, next_obs)
         if drift := self.drift:
             donors = torch.randint(len(drift.residuals), (len(obs),), generator=generator, device=device).cpu().numpy()
@@ -131,6 +135,14 @@ class Transition:
 
 def _codes(variables: list[Variable], obs: np.ndarray, device: torch.device, *events: np.ndarray) -> Tensor:
     return floats(np.column_stack([*(variable.codes(obs) for variable in variables), *events]), device)
+
+
+def _rests(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """The value that each column keeps returning to, or NaN if it has none or stays put more often."""
+    rows = spread_rows(len(now), 20_000)
+    modes = [values[counts.argmax()] for values, counts in (np.unique(own, return_counts=True) for own in then[rows].T)]
+    returns, stays = ((then[rows] == other).mean(0) for other in (np.array(modes), now[rows]))
+    return np.where(returns > np.maximum(stays, RESTING_SHARE), np.array(modes), np.nan)
 
 
 def _off_atoms(rows: Rows, covered: np.ndarray, generator: torch.Generator) -> Rows:

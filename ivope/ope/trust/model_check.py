@@ -87,7 +87,6 @@ class ModelCheck:
     residual: np.ndarray
     noise: np.ndarray
     drift: np.ndarray
-    draws: int
 
     @classmethod
     def of(cls, study: Study, free: ModelFree) -> "ModelCheck":
@@ -111,7 +110,6 @@ class ModelCheck:
             real - drawn.mean(0),
             drawn.var(0, ddof=1) / count,
             following[places] - going,
-            count,
         )
 
     def weights(self, segment: int | None) -> np.ndarray:
@@ -135,11 +133,6 @@ class ModelCheck:
         excess = (sizes * (squares + self.noise[..., signal])).sum(1)
         size = np.sqrt(max(abs(excess.sum()) - 2 * np.linalg.norm(excess), 0.0))
         return float(WEIGHT_ERROR * abs(weights.sum()) * size * np.sign(excess.sum()))
-
-    def is_mostly_own_error(self, signal: int) -> bool:
-        """Whether the model's draws hold little of its residual. Such error is smooth in time, like a hidden state."""
-        count = self.backups.dynamics.omits_own_error and self.draws
-        return bool(count and count * self.noise[..., signal].mean() < np.square(self.drift[..., signal]).mean() / 2)
 
     def terms(self, weights: np.ndarray, signal: int) -> tuple[float, np.ndarray]:
         """The model's bias under `weights` `[rows, stages]`, and each place's influence on that measure."""
