@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ivope
+from ivope.bench.families import load_family
 from ivope.bench.gym_cases import load_case
 from ivope.ope.result import Estimate, Result
 from tests.problems import EVERY, Chain, Regulator, always, bandit, only, quick
@@ -148,3 +149,20 @@ def test_a_policy_that_leaves_the_log_only_late_is_still_covered():
     assert np.abs(data.next_obs).max() < 1
     row = only(data, always(1), gamma=0.84)
     assert row.low <= (1 - 0.84**24) / 0.16 <= row.high
+
+
+def test_one_action_that_is_better_everywhere_is_not_taken_for_luck():
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        state, action = rng.integers(5, size=(2, 6000, 1)), rng.integers(11, size=6000)
+        reward = rng.normal(0.26 * (action == 1))  # six standard errors
+        data = ivope.Transitions(state[0], action, reward, state[1], np.zeros(6000, bool), np.ones(6000, bool))
+        row = only(data, always(1), gamma=0.1)
+        assert row.value == pytest.approx(reward[action == 1].mean() / 0.9, abs=0.02) and row.low > 0
+
+
+@pytest.mark.parametrize("seed", [2, 105])
+def test_an_action_is_not_carried_past_the_last_state_where_it_was_logged(seed):
+    case = load_family("press", seed)
+    row = only(case.data, case.policies["run_longer"], gamma=case.gamma)
+    assert row.status == "unreliable" and row.low <= case.truth["run_longer"] <= row.high

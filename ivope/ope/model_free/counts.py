@@ -69,6 +69,15 @@ class Counts:
         return bool(ordered.any() and (values.shape[1] > 1 or (values != values.round()).any()))
 
     @cached_property
+    def beyond(self) -> np.ndarray:
+        """The cells whose state lies, in some column, past all the states where their action was logged."""
+        values, beyond = self.log.obs[self.example][:, self.states.columns], np.zeros(self.rows.shape, bool)
+        for action in np.flatnonzero(self.rows.any(0)):
+            logged = values[self.rows[:-1, action] > 0]
+            beyond[:-1, action] = ((values < logged.min(0)) | (values > logged.max(0))).any(1)
+        return beyond
+
+    @cached_property
     def cell(self) -> np.ndarray:
         return self.state * self.actions + self.log.action
 

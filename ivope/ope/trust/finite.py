@@ -78,6 +78,7 @@ def finite_finding(study: Study, counts: Counts, allow_for_fit: bool = True) -> 
         [],
         {
             "unlogged_steps": float(guessed.sum() + avoided.sum()),
+            "extrapolated_steps": float(taken[counts.beyond].sum()),
             "luck": luck,
             "thin": float(own**2 / (spread.deviation**2 or 1)),
         },

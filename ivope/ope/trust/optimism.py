@@ -27,16 +27,11 @@ def quirks(study: Study) -> np.ndarray:
         if study.samples:
             return np.zeros(len(log))
         favourite = log.ask(study.policy, log.obs, np.random.default_rng(study.seed)).argmax(1)
-        copy = Behaviour.fit(replace(log, action=favourite), study.seed).held_out(rows)
+        copy = Behaviour(replace(log, action=favourite), study.seed).held_out(rows)
         missed = (1 - copy[np.arange(len(rows)), favourite[rows]]) * (favourite == log.action)[rows]
         return np.bincount(rows, missed * len(log) / len(rows), len(log))
 
     return study.once(quirks, find)
-
-
-def is_quirky(study: Study, rows: np.ndarray) -> bool:
-    """Whether the policy is rough enough, at these rows, to have memorised some of them."""
-    return bool(quirks(study)[rows].mean() > QUIRKY_SHARE)
 
 
 def gains_by_quirks(study: Study, rows: np.ndarray, gains: np.ndarray) -> bool:
@@ -47,18 +42,20 @@ def gains_by_quirks(study: Study, rows: np.ndarray, gains: np.ndarray) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Advantages:
-    """Each cell's mean backup less its state's, under a prior on their real spread that is learned from all states.
+    """Each cell's mean backup less its state's, under a prior that is learned from all states: each action's common
+    effect, and how far states depart from that.
 
     Attributes:
         observed, noise: `[states, actions]`, and the variance of its sampling error.
-        real: the share of each that is real, in the posterior mean. A posterior is not biased by selection.
+        expected, doubt: the posterior's mean and standard deviation. A posterior is not biased by selection.
         spread: the typical size of a real advantage in each state.
     """
 
     seen: np.ndarray
     observed: np.ndarray
     noise: np.ndarray
-    real: np.ndarray
+    expected: np.ndarray
+    doubt: np.ndarray
     spread: np.ndarray
 
     @classmethod
@@ -70,8 +67,9 @@ class Advantages:
         usual = squares.sum() / freedom.sum() if freedom.any() else backups.var()
         floor = 1e-12 * backups.var() + 1e-300
         noise = ((squares + PRIOR_ROWS * usual) / (freedom + PRIOR_ROWS))[:, None] / np.maximum(counts.rows, 1) + floor
+        common = _common_effects(observed, seen / noise)
         variances = np.r_[0, (np.square(observed).max() + floor) * 4.0 ** -np.arange(10)]
-        likelihood = np.column_stack([_log_likelihood(observed, noise + own, seen) for own in variances])
+        likelihood = np.column_stack([_log_likelihood(observed - common, noise + own, seen) for own in variances])
         likelihood = np.exp(likelihood - likelihood.max(1, keepdims=True))
         prior = np.full(len(variances), 1 / len(variances))
         informative = likelihood[seen.sum(1) > 1]
@@ -79,15 +77,21 @@ class Advantages:
             prior = (prior * ((1 / (informative @ prior)) @ informative) + 0.1) / (len(informative) + 0.1 * len(prior))
         posterior = likelihood * prior / (likelihood @ prior)[:, None]
         real = sum(chance[:, None] * own / (own + noise) for chance, own in zip(posterior.T, variances, strict=True))
-        return cls(seen, observed, noise, real * seen, np.sqrt(posterior @ variances))
+        expected, doubt = seen * (common + real * (observed - common)), seen * np.sqrt(real * noise)
+        return cls(seen, observed, noise, expected, doubt, np.sqrt(posterior @ variances + common.var()))
+
+    @property
+    def real(self) -> np.ndarray:
+        """The share of each observed advantage that is likely to be real."""
+        return np.divide(self.expected, self.observed, 1.0 * self.seen, where=self.observed != 0).clip(0, 1)
 
     def luck(self, chances: np.ndarray, rng: np.random.Generator) -> float:
         """By how many standard deviations the policy follows the observed advantages more than one that knew the true
         ones would. No policy made without the log can expect to do that."""
         doubtful = np.flatnonzero(self.seen.sum(1) > 1)
         doubtful = rng.permutation(doubtful)[: MOST_NUMBERS // DRAWS // chances.shape[1]]
-        seen, observed, noise, real = (part[doubtful] for part in (self.seen, self.observed, self.noise, self.real))
-        truths = real * observed + np.sqrt(real * noise) * rng.standard_normal((DRAWS, *seen.shape))
+        seen, observed, noise = (part[doubtful] for part in (self.seen, self.observed, self.noise))
+        truths = self.expected[doubtful] + self.doubt[doubtful] * rng.standard_normal((DRAWS, *seen.shape))
         known = np.take_along_axis(observed[None], np.where(seen, truths, -np.inf).argmax(2)[..., None], 2)[..., 0]
         # An exploring policy is judged by its favourite action. Only states in doubt tell anything.
         mine = np.take_along_axis(observed, (chances[doubtful] * seen).argmax(1)[:, None], 1)[:, 0]
@@ -109,6 +113,14 @@ class Advantages:
                 total += np.take_along_axis(signed, (observed + EXTRA_NOISE * signed).argmax(1)[:, None], 1)[:, 0]
         luck = total / (2 * draws) * np.hypot(1, 1 / EXTRA_NOISE)
         return np.where(best, 1 - luck[:, None] / np.maximum(self.observed, 1e-300), 1).clip(0, 1)
+
+
+def _common_effects(observed: np.ndarray, precision: np.ndarray) -> np.ndarray:
+    """Each action's mean advantage over the states, as far as it passes what the luckiest action would show by chance
+    (Breiman's garrote, at the universal threshold)."""
+    total = precision.sum(0) + 1e-300
+    mean = (precision * observed).sum(0) / total
+    return mean * (1 - max(2 * np.log(len(mean)), Z**2) / np.maximum(total * mean**2, 1e-9)).clip(min=0)
 
 
 def _log_likelihood(observed: np.ndarray, variance: np.ndarray, seen: np.ndarray) -> np.ndarray:
