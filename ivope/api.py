@@ -58,9 +58,14 @@ def evaluate(
         return on_device(device, numbers, lambda place: run(prepared, named, methods, returns, seed, place, executor))
 
 
-def prepare(data: Any) -> PreparedLog:
-    """A log to pass to `evaluate` or `select` again and again. What they learn from the log alone is learned once."""
-    return data if isinstance(data, PreparedLog) else PreparedLog(load(data))
+def prepare(data: Any, *, cache: bool = False) -> PreparedLog:
+    """A log to pass to `evaluate` or `select` again and again. What they learn from the log alone is learned once.
+
+    With `cache`, the models are also kept on disk for other processes, as the commands keep them.
+    """
+    if isinstance(data, PreparedLog):
+        return PreparedLog(data.data, cache) if cache and not data.on_disk else data
+    return PreparedLog(load(data), cache)
 
 
 def to_iv(data: Any, policy: Any, gamma: float | None = None, *, horizon: int | None = None, seed: int = 0) -> Problem:

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import hashlib
 import os
 import tempfile
 import uuid
@@ -45,6 +46,21 @@ def data_folder(name: str) -> Path:
     package = Path(__file__).parent
     installed = package / "data" / name
     return installed if installed.is_dir() else package.parent / name
+
+
+@functools.cache
+def source_digest(patterns: tuple[str, ...]) -> str:
+    """Changes with the files that match: within the package, or within the shipped `agents` or `envs`."""
+    digest = hashlib.sha256()
+    for pattern in patterns:
+        top = pattern.partition("/")[0]
+        root = data_folder(top).parent if top in ("agents", "envs") else Path(__file__).parent
+        paths = sorted(root.glob(pattern))
+        if not paths:
+            raise FileNotFoundError(f"no source file matches {pattern}")
+        for path in paths:
+            digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
+    return digest.hexdigest()
 
 
 def check_writable(path: PathLike) -> None:

@@ -1,6 +1,8 @@
 """Progress on standard error. The library is silent unless a caller turns it on with `showing`."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -9,6 +11,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _display: ContextVar["Progress | None"] = ContextVar("progress", default=None)
+_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 @contextmanager
@@ -78,9 +81,17 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 90 else f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} h"
 
 
+def stop_at(event: threading.Event) -> None:
+    """Makes `steps` in this context raise `CancelledError` once `event` is set, as no interrupt reaches a thread."""
+    _stop.set(event)
+
+
 def steps(label: str, count: int) -> Iterator[int]:
     """`range(count)`, shown as a stage."""
+    stop = _stop.get()
     with stage(label, count) as advance:
         for step in range(count):
+            if stop and stop.is_set():
+                raise CancelledError
             yield step
             advance(1)

@@ -7,12 +7,13 @@ import numpy as np
 
 from ivope import progress
 from ivope.bench.agents.written import TASKS, Proposals
-from ivope.bench.cache import SIMULATORS, source_digest
+from ivope.bench.cache import SIMULATORS
 from ivope.bench.case import Case
 from ivope.bench.tasks.rollouts import record
 from ivope.bench.tasks.task import Task
 from ivope.bench.tasks.values import Truth, cached_values, true_values
 from ivope.errors import InputError, unknown
+from ivope.files import source_digest
 from ivope.ope.data.policies import Act, Policy
 from ivope.ope.data.transitions import Transitions
 from ivope.ope.returns import Return

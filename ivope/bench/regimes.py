@@ -10,14 +10,14 @@ from ivope import progress
 from ivope.bench.agents.agent import Agent, read_agents, save_agents
 from ivope.bench.agents.choice import choose_agents
 from ivope.bench.agents.recipe import load_recipe
-from ivope.bench.cache import SIMULATORS, cached, fingerprint, source_digest
+from ivope.bench.cache import SIMULATORS, cached, fingerprint
 from ivope.bench.case import Case
 from ivope.bench.own import digest
 from ivope.bench.tasks import Bsuite, load_task
 from ivope.bench.tasks.rollouts import record
 from ivope.bench.tasks.values import cached_values, true_values
 from ivope.errors import InputError, unknown
-from ivope.files import data_folder
+from ivope.files import data_folder, source_digest
 from ivope.ope.data.policies import Policy
 from ivope.ope.data.transitions import Transitions
 from ivope.ope.returns import Return

@@ -1,9 +1,10 @@
 """The options and the output that `evaluate` and `select` share."""
 
 import argparse
+import os
 from typing import TYPE_CHECKING, Any
 
-from ivope.cli import executor_options, wandb_options
+from ivope.cli import executor_options, log_options, wandb_options
 from ivope.files import check_writable
 from ivope.ope.evaluators.names import METHODS, methods_named
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     add("--device", default="auto", help="auto, cpu or cuda[:N] (default: auto)")
     add("--json", action="store_true", help="print the result document instead of a table")
     add("--out", metavar="FILE", help="also save the result document")
+    add("--no-cache", action="store_true", help="neither read nor keep the models that are learned from --data")
     executor_options.add_arguments(parser)
     wandb_options.add_arguments(parser)
 
@@ -43,6 +45,12 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
         "seed": checked_seed(args.seed),
         "device": args.device,
     }
+
+
+def prepared_log(args: argparse.Namespace) -> Any:
+    from ivope.api import prepare
+
+    return prepare(log_options.load(args.data, args), cache=not (args.no_cache or os.environ.get("IVOPE_NO_CACHE")))
 
 
 def deliver(result: "Result", args: argparse.Namespace, text: str | None = None) -> int:

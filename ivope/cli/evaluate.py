@@ -50,7 +50,7 @@ def _on_log(args: argparse.Namespace) -> "Result":
     from ivope.api import evaluate
 
     with executor_options.opened(args) as executor:
-        data, policies = log_options.load(args.data, args), policy_options.load(args.policy, args)
+        data, policies = estimating.prepared_log(args), policy_options.load(args.policy, args)
         return evaluate(data, policies, executor=executor, **settings)
 
 

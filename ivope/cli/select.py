@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     settings["margin"] = checked_margin(args.margin)
     with contextlib.redirect_stdout(sys.stderr), executor_options.opened(args) as executor, progress.showing():
-        data, policies = log_options.load(args.data, args), policy_options.load(args.policies, args)
+        data, policies = estimating.prepared_log(args), policy_options.load(args.policies, args)
         result = select(data, policies, baseline=_baseline(args, policies), executor=executor, **settings)
     refused = args.require_better and not result.better
     text = None

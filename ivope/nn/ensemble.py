@@ -10,7 +10,7 @@ from torch import Tensor
 from ivope import progress
 from ivope.nn.networks import Networks
 from ivope.nn.optimizers import Soap
-from ivope.numerics.sampling import row_sampler
+from ivope.numerics.sampling import row_sampler, taken
 
 FOLDS = 6
 CHECKS = 12
@@ -84,7 +84,7 @@ def train(
 
         def sample(count: int) -> tuple[Tensor, Tensor, Tensor]:
             index = torch.stack([draw(count) for draw in draws])
-            return rows.inputs[index], rows.targets[index], correction[index]
+            return taken(rows.inputs, index), taken(rows.targets, index), taken(correction, index)
 
         return sample
 

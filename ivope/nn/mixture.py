@@ -32,15 +32,21 @@ class Mixture:
 
     def misfits(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Each component's negative log density, up to a constant."""
-        _, means, raw = self.parts(outputs)
-        spreads = self.spread(raw)
-        distance = ((targets[..., None, :] - means) / spreads).square().sum(-1)
-        return (FREEDOM + self.size) / 2 * (distance / FREEDOM).log1p() + spreads.log().sum(-1)
+        return self._across(outputs, targets)[1].mT
 
     def surprise(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The mixture's negative log density, up to a constant."""
-        logits = outputs[..., : self.components]
-        return logits.logsumexp(-1) - (logits - self.misfits(outputs, targets)).logsumexp(-1)
+        logits, misfits = self._across(outputs, targets)
+        return -(logits.log_softmax(-2) - misfits).logsumexp(-2)
+
+    def _across(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits and misfits `[.., components, n]`. With the rows last, the arithmetic is several times as fast."""
+        block = self.components * self.size
+        logits, *others = outputs.mT.contiguous().split((self.components, block, block), -2)
+        means, raw = (part.unflatten(-2, (self.components, -1)) for part in others)
+        spreads = self.spread(raw)
+        distance = ((targets.mT.contiguous()[..., None, :, :] - means) / spreads).square().sum(-2)
+        return logits, (FREEDOM + self.size) / 2 * (distance / FREEDOM).log1p() + spreads.log().sum(-2)
 
     def draw(self, outputs: Tensor, residuals: Tensor, generator: torch.Generator) -> Tensor:
         """Draws for `[members, n, outputs]`: a component's mean, plus its spread times one of its `residuals`."""
@@ -115,7 +121,8 @@ def settled_logits(layer: Tensor, hidden: Tensor, misfits: Tensor, weight: Tenso
         chance = logits.softmax(0)
         gradient = ((chance - (logits - misfits).softmax(0)) * weight) @ hidden + ridge * (layer - start).T
         sample = hidden[some] * (weight[some, None] * len(hidden) / len(some)).sqrt()
-        spread = (chance.T[some, :, None] * sample[:, None]).flatten(1)
+        # The floor keeps products from becoming denormal, which is slow.
+        spread = (chance.T[some, :, None].clamp(min=1e-10) * sample[:, None]).flatten(1)
         hessian = (torch.block_diag(*(spread.T @ sample).split(sample.shape[1])) - spread.T @ spread).double()
         hessian.diagonal().add_(ridge + 1e-6 * hessian.diagonal().sum())
         step = torch.linalg.solve(hessian, gradient.double().flatten()).view(len(chance), -1).T.float()

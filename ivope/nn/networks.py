@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from ivope.errors import InputError
 
+CACHED_NUMBERS = 2**17  # a hidden layer this large stays in the processor's cache
+
 
 def own_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     """A copy of a caller's module that can be trained, and that draws no random numbers."""
@@ -95,7 +97,10 @@ class Networks:
         return affine(self.layers[-1], hidden)
 
     def __call__(self, points: Tensor) -> Tensor:
-        return self.head(self.hidden(points))
+        if torch.is_grad_enabled() or self.encoder or not points.is_cpu:
+            return self.head(self.hidden(points))
+        parts = points.split(max(64, CACHED_NUMBERS // (len(points) * self.layers[-1].shape[1])), 1)
+        return torch.cat([self.head(self.hidden(part)) for part in parts], 1)
 
     def copy(self) -> "Networks":
         return replace(self, layers=[layer.detach().clone().requires_grad_() for layer in self.layers])

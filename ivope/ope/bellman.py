@@ -14,10 +14,12 @@ from ivope.iv import Points, Problem, Setup, States, Term, fixed_point
 from ivope.numerics.hashing import fingerprints
 from ivope.ope.data.log import Log
 from ivope.ope.model_free.columns import Columns
+from ivope.ope.model_free.solve import nearness
 from ivope.ope.shared import Shared
 from ivope.ope.study import Study
 
 MAX_CONTINUOUS_TERMS = 3
+KERNEL_POWER = 4
 TIMED_ROWS = 200_000  # under a horizon, rows are repeated up to this many
 MERGED_NUMBERS = 5 * 10**7
 
@@ -134,10 +136,9 @@ class BellmanProblem(Problem):
 
     def setup(self, seed: int, device: torch.device) -> Setup:
         """What an estimator is told besides the moment condition."""
-        study, log, steps, preference = self.study, self.study.log, Steps.of(self.study.whole), None
-        if log.n_actions:
-            choice = log.ask(study.policy, log.obs, np.random.default_rng(seed))
-            preference = _preference(log, choice)[steps.rows]
+        study, log, steps = self.study, self.study.log, Steps.of(self.study.whole)
+        choice = log.ask(study.policy, log.obs, np.random.default_rng(seed))
+        preference = (_preference if log.n_actions else _closeness)(log, choice)[steps.rows]
         redraw = partial(_redrawn, study, self.target)
         return fixed_point(
             self, device, steps.kinds is not None, bounds=log.bounds, preference=preference, redraw=redraw
@@ -150,7 +151,7 @@ def bellman_problem(study: Study) -> BellmanProblem:
     following = _next_terms(study, log.next_obs[rows], steps.left, ~log.terminated[rows], rng, steps.next_points)
     stencil, (y, weight) = (steps.logged, *following), steps.rewards(log)
     # The study may keep this problem, so the problem keeps a copy that does not lead back to it.
-    return BellmanProblem(stencil, steps.logged, y, weight, start_term(study), replace(study, kept={}))
+    return BellmanProblem(stencil, steps.logged, y, weight, start_term(study), replace(study, kept={}, following=None))
 
 
 def start_term(study: Study) -> Term:
@@ -199,6 +200,12 @@ def _preference(log: Log, choice: np.ndarray, grades: int = 20) -> np.ndarray:
     own = groups[np.arange(len(log)), log.action]
     wanted = np.bincount(groups.ravel(), (choice * log.weight[:, None]).ravel())
     return (wanted[own] + 1) / (np.bincount(own, log.weight)[own] + 1)
+
+
+def _closeness(log: Log, choice: np.ndarray) -> np.ndarray:
+    """The same for continuous actions: a kernel in their distance from the policy's, with mean 1."""
+    kernel = nearness((log.action - choice) / (log.action.std(0) + 1e-12)) ** KERNEL_POWER
+    return kernel / kernel.mean()
 
 
 def _exact_chances(study: Study, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -12,6 +12,7 @@ import torch
 
 from ivope import executors, progress, shipping
 from ivope.errors import InputError
+from ivope.numerics.background import background
 from ivope.numerics.devices import OUT_OF_MEMORY
 from ivope.numerics.isolation import isolated, seed_globals
 from ivope.ope.data.actions import Labels
@@ -42,20 +43,28 @@ def answers_of(
     # Batches never depend on the executor, since a policy's companions change how its sums are rounded.
     log = shared.log
     together = int(np.clip(NUMBERS_TOGETHER // (len(log) * (log.n_actions or log.obs.shape[1])), 1, MOST_TOGETHER))
-    batches = [policies[start : start + together] for start in range(0, len(policies), together)]
     if executor is not None:
+        batches = [policies[start : start + together] for start in range(0, len(policies), together)]
         return _spread(executor, shared, batches, methods)
-    return {key: answer for batch in batches for key, answer in _batch(shared, batch, methods).items()}
+    return _here(shared, policies, methods, together)
 
 
-def _batch(shared: Shared, policies: Sequence[Policy], methods: Mapping[str, Evaluator]) -> Answers:
-    studies = [Study(shared, policy) for policy in policies]
+def _here(shared: Shared, policies: Sequence[Policy], methods: Mapping[str, Evaluator], together: int) -> Answers:
+    studies: list[Study] = []
+    for policy in reversed(policies):
+        studies.insert(0, Study(shared, policy, following=studies[0] if studies else None))
+    with background():
+        found = [_batch(studies[start : start + together], methods) for start in range(0, len(studies), together)]
+    return {key: answer for answers in found for key, answer in answers.items()}
+
+
+def _batch(studies: Sequence[Study], methods: Mapping[str, Evaluator]) -> Answers:
     answers: Answers = {}
     try:
         for name, method in methods.items():
-            for question in Question.all_of(shared.log):
+            for question in Question.all_of(studies[0].whole.log):
                 found = _timed(name, method, [study.about(question) for study in studies])
-                answers |= {(own.name, name, question): answer for own, answer in zip(policies, found, strict=True)}
+                answers |= {(own.policy.name, name, question): one for own, one in zip(studies, found, strict=True)}
     finally:
         for study in studies:
             study.kept.clear()  # it is large, and may refer to its study
@@ -116,7 +125,8 @@ def _task(
     with executors.alone(threads):
         shared = shipping.received(name, source, lambda content: _rebuilt(*content))
         with isolated(shared.seed):
-            return shipping.Parcel(_batch(shared, [policy.open() for policy in policies], methods.open()), "a fit")
+            answers = _here(shared, [policy.open() for policy in policies], methods.open(), len(policies))
+            return shipping.Parcel(answers, "a fit")
 
 
 def _rebuilt(data: Transitions, returns: Return, labels: Labels | None, seed: int, device: torch.device) -> Shared:

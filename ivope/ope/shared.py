@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 
+from ivope.numerics.background import Job
 from ivope.ope.data.log import Log
 from ivope.ope.data.transitions import Transitions
+from ivope.ope.disk_cache import DiskCache
 from ivope.ope.model.dynamics import Dynamics
-from ivope.ope.supervised.behaviour import Behaviour
+from ivope.ope.supervised.behaviour import Behaviour, Keep, not_kept
 
 T = TypeVar("T")
 
@@ -24,6 +26,7 @@ class Shared:
     device: torch.device
     kept: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     known_behaviour: Behaviour | None = field(default=None, repr=False)
+    on_disk: bool = False
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, computed the first time that `key` is asked for."""
@@ -34,11 +37,20 @@ class Shared:
     @cached_property
     def behaviour(self) -> Behaviour:
         """The model of the logging policy."""
-        return self.known_behaviour or Behaviour.fit(self.log, self.seed)
+        return self.known_behaviour or Behaviour(self.log, self.seed, self._keep)
+
+    def begin_dynamics(self, steps: int | None = None) -> Job[Dynamics]:
+        """Starts to learn the model, beside the caller's other work."""
+        fit = partial(Dynamics.fit, self.log, self.seed, self.device, steps)
+        return self.once((Job, steps), lambda: Job(partial(self._keep, f"model-{steps}", fit)))
 
     def dynamics(self, steps: int | None = None) -> Dynamics:
         """The learned model."""
-        return self.once((Dynamics, steps), lambda: Dynamics.fit(self.log, self.seed, self.device, steps))
+        return self.once((Dynamics, steps), lambda: self.begin_dynamics(steps).result())
+
+    @cached_property
+    def _keep(self) -> Keep:
+        return DiskCache.of(self.log, self.seed, self.device).once if self.on_disk else not_kept
 
     def for_outcome(self, name: str) -> "Shared":
         """For the log with that outcome as its reward."""
@@ -55,13 +67,14 @@ class PreparedLog:
     """
 
     data: Transitions
+    on_disk: bool = False
     latest: Shared | None = field(default=None, repr=False)
 
     def shared(self, log: Log, seed: int, device: torch.device) -> Shared:
         def settings(own: Shared) -> tuple:
             return own.log.returns, own.log.labels, own.seed, own.device
 
-        new = Shared(log, seed, device)
+        new = Shared(log, seed, device, on_disk=self.on_disk)
         if self.latest is None or settings(self.latest) != settings(new):
             self.latest = new
         return self.latest

@@ -37,12 +37,16 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """A policy, a log and a question. An outcome stands as the reward in `log`, and a segment as its start states."""
+    """A policy, a log and a question. An outcome stands as the reward in `log`, and a segment as its start states.
+
+    `following` is the next policy's study, whose slow parts may be started early.
+    """
 
     whole: Shared
     policy: Policy
     question: Question = field(default_factory=Question)
     kept: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    following: "Study | None" = field(default=None, repr=False)
 
     def about(self, question: Question) -> "Study":
         return replace(self, question=question)

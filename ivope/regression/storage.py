@@ -1,15 +1,13 @@
-"""Fits on disk: a tree of listed kinds as JSON, beside its arrays, in one safetensors file.
+"""Fits on disk, each in one safetensors file.
 
 The kinds' names and their fields are the stored format. Changing one needs a new FORMAT and a migration.
 Format 2 only adds kinds, and fields that have defaults.
 """
 
 import copy
-import dataclasses
-import json
+from functools import partial
 from typing import Any
 
-import numpy as np
 import safetensors
 import safetensors.numpy
 import torch
@@ -26,6 +24,7 @@ from ivope.regression.intervals import AndersonRubin, Effect
 from ivope.regression.nonlinear.deep_pairwise import OnRows, SparseNetwork
 from ivope.regression.nonlinear.points import OnDense
 from ivope.regression.nonlinear.terms import Expansion
+from ivope.storage import flattened, rebuilt
 
 FORMAT = 2
 KINDS: dict[str, Any] = {
@@ -50,62 +49,20 @@ KINDS: dict[str, Any] = {
     "sum": Sum,
     "whitener": Whitener,
 }
-_NAMES = {kind: name for name, kind in KINDS.items()}
 
 
 def save(fields: dict[str, Any], path: PathLike) -> None:
-    arrays: dict[str, np.ndarray] = {}
-
-    def stored(array: np.ndarray) -> str:
-        arrays[str(len(arrays))] = np.array(array, order="C")
-        return str(len(arrays) - 1)
-
-    def flat(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return {"array": stored(value)}
-        if isinstance(value, torch.Tensor):
-            return {"tensor": stored(value.detach().cpu().numpy())}
-        if isinstance(value, torch.nn.Module):
-            return {"module": flat(value.state_dict())}
-        if isinstance(value, torch.device):
-            return {"cpu": None}
-        if isinstance(value, dict):
-            return {"dict": {key: flat(item) for key, item in value.items()}}
-        if isinstance(value, list | tuple):
-            return {"tuple": list(map(flat, value))} if isinstance(value, tuple) else list(map(flat, value))
-        if dataclasses.is_dataclass(value):
-            return {_NAMES[type(value)]: flat({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})}
-        return value.item() if isinstance(value, np.generic) else value
-
-    arrays["tree"] = np.frombuffer(json.dumps(flat(fields)).encode(), np.uint8)
+    arrays = flattened(fields, KINDS)
     with atomic_path(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays, {"ivope_regression": str(FORMAT)}))
 
 
 def load(kind: Any, path: PathLike, network: Any) -> Any:
-    def whole(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return list(map(whole, value)) if isinstance(value, list) else value
-        ((tag, content),) = value.items()
-        if tag in ("array", "tensor"):
-            return file.get_tensor(content) if tag == "array" else torch.from_numpy(file.get_tensor(content))
-        if tag == "module":
-            return _filled(network, whole(content))
-        if tag == "dict":
-            return {key: whole(item) for key, item in content.items()}
-        return (
-            torch.device("cpu")
-            if tag == "cpu"
-            else tuple(whole(content))
-            if tag == "tuple"
-            else KINDS[tag](**whole(content))
-        )
-
     try:
         with safetensors.safe_open(path, "numpy") as file:
             if (version := int(file.metadata()["ivope_regression"])) > FORMAT:
                 raise InputError(f"it has format {version}, from a later ivope; upgrade to open it")
-            return kind(**whole(json.loads(file.get_tensor("tree").tobytes())))
+            return kind(**rebuilt(file.get_tensor, KINDS, partial(_filled, network)))
     except (InputError, OSError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -82,7 +82,7 @@ def test_the_key_follows_the_device_the_libraries_and_the_agents(tmp_path, monke
         shutil.copytree(cache.data_folder(name), tmp_path / name)
     keys = [one.key("cpu"), one.key("cuda:0")]
     monkeypatch.setattr(cache, "data_folder", lambda name: tmp_path / name)
-    monkeypatch.setattr(cell, "source_digest", cache.source_digest.__wrapped__)
+    monkeypatch.setattr(cell, "source_digest", cell.source_digest.__wrapped__)
     (tmp_path / "agents/catch/near_0.0.safetensors").write_bytes(b"")
     keys.append(one.key("cpu"))
     monkeypatch.setattr(cell, "versions", lambda: {"torch": "0"})

@@ -146,6 +146,6 @@ def test_the_logger_is_learned_sharply():
     x = rng.normal(size=(6000, 4))
     chances = np.where(np.abs(x[:, :1]) > 1, [0.0, 0.2, 0.8], [0.5, 0.5, 0.0])
     action = draw_actions(chances, rng)
-    behaviour = Behaviour.fit(Log.of(ivope.Transitions(x, action, x[:, 1], x, np.ones(6000)), [], Return()), 0)
+    behaviour = Behaviour(Log.of(ivope.Transitions(x, action, x[:, 1], x, np.ones(6000)), [], Return()), 0)
     assert behaviour.estimated and np.median(behaviour.probabilities(x)[chances == 0]) < 0.02
     assert np.abs(behaviour.logged - chances[np.arange(6000), action]).mean() < 0.04

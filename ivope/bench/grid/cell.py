@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from ivope.bench.cache import fingerprint, source_digest
-from ivope.files import atomic_path, cache_folder
+from ivope.bench.cache import fingerprint
+from ivope.files import atomic_path, cache_folder, source_digest
 
 Row = dict[str, Any]
 

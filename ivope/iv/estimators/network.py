@@ -21,6 +21,7 @@ from ivope.numerics.chunks import Function
 # Where there are covariates, h is linear in the products of these.
 MOST_TREATMENT_FEATURES = 8
 COVARIATE_FEATURES = 16
+RATE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +38,12 @@ class NetworkEstimator(Estimator):
 
     steps: int | None = None
     batch: int = 256
-    rate: float = 0.01
+    rate: float | None = None
     width: int | None = None
 
     def schedule(self, setup: Setup) -> Schedule:
-        return Schedule(self.steps or round(self.usual_steps * setup.effort), self.batch, self.rate)
+        rate = self.rate or RATE * min(1.0, 64 / (self.width or setup.width)) ** 2  # or a wide network's fit wanders
+        return Schedule(self.steps or round(self.usual_steps * setup.effort), self.batch, rate)
 
     def networks(
         self,

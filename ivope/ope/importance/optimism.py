@@ -130,7 +130,7 @@ def _copied(study: Study, rows: np.ndarray, rng: np.random.Generator) -> np.ndar
     log, choices = study.log, choices_of(study)
     order = np.lexsort((rng.exponential(size=len(choices.rows)) / choices.mass, choices.rows))
     drawn = choices.action[order[np.unique(choices.rows[order], return_index=True)[1]]]
-    copy = Behaviour.fit(replace(log, action=drawn), study.seed).held_out(rows)
+    copy = Behaviour(replace(log, action=drawn), study.seed).held_out(rows)
     return copy[np.arange(len(rows)), log.action[rows]] if log.n_actions else copy
 
 

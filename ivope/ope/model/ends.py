@@ -30,7 +30,7 @@ def find_limits(log: Log) -> tuple[Limits, np.ndarray, np.ndarray]:
     A limit counts if too many final states lie past all the others for chance, and an ordinary step led to them. Many
     logs store zeros or the next episode's start in their place.
     """
-    ended, last = np.flatnonzero(log.terminated), _final_states(log)
+    ended, last = np.flatnonzero(log.terminated), final_states(log)
     passed, found = np.zeros(len(log), bool), []
     if last is None or len(ended) == len(log):
         return Limits(*np.zeros((3, 0), int)), passed, log.next_obs
@@ -63,7 +63,7 @@ def find_limits(log: Log) -> tuple[Limits, np.ndarray, np.ndarray]:
     return Limits(columns, low[columns], high[columns]), passed, next_obs
 
 
-def _final_states(log: Log) -> np.ndarray | None:
+def final_states(log: Log) -> np.ndarray | None:
     """The `next_obs` that was logged for each terminal row, if they are all numbers."""
     data = log.data
     rows = data.terminated if data.weight is None else data.terminated & (data.weight > 0)

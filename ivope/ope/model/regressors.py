@@ -6,7 +6,7 @@ relevant state columns', then the others'.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from ivope.nn.ensemble import Rows, train
 from ivope.nn.networks import Networks
 from ivope.numerics.chunks import floats
 from ivope.numerics.sampling import spread_rows
+from ivope.ope.supervised.trees import Booster
 
 Regression = Callable[[Tensor], Tensor]
 
@@ -149,13 +150,15 @@ class Trees:
 
     guide: Network
     output: int
-    boosters: list[Any]
+    boosters: list[Booster]
+    rounds: int = 0
 
     def grown(self, rows: Rows, objective: str, members: int) -> "Trees":
         """With trees for so many members. The first stops where it does best on its held-out rows, and so do all."""
         import lightgbm
 
         rows, boosters = rows.take(spread_rows(len(rows.inputs), MOST_ROWS)), list(self.boosters)
+        rounds = self.rounds
         target, weight = rows.targets[:, 0].cpu().numpy(), rows.weight.cpu().numpy()
         settings = {"objective": objective, "learning_rate": 0.25, "num_leaves": 12, "min_data_in_leaf": 10}
         settings |= {"lambda_l2": 1.0, "num_threads": 1, "force_col_wise": True, "deterministic": True, "verbose": -1}
@@ -164,17 +167,19 @@ class Trees:
             points, held = one._points(rows.inputs[None])[0], rows.held_out(member).cpu().numpy()
             own = lightgbm.Dataset(points[~held], target[~held], weight=weight[~held])
             if boosters:
-                boosters.append(lightgbm.train(settings, own, max(1, boosters[0].best_iteration)))
+                found = lightgbm.train(settings, own, rounds)
             else:
                 other = own.create_valid(points[held], target[held], weight=weight[held])
                 stop = lightgbm.early_stopping(6, verbose=False)
-                boosters.append(lightgbm.train(settings, own, MOST_TREES, valid_sets=[other], callbacks=[stop]))
-        return replace(self, boosters=boosters)
+                found = lightgbm.train(settings, own, MOST_TREES, valid_sets=[other], callbacks=[stop])
+                rounds = max(1, found.best_iteration)
+            boosters.append(Booster(found.model_to_string()))
+        return replace(self, boosters=boosters, rounds=rounds)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """For as many members as have trees."""
         pairs = zip(self.boosters, self._points(inputs), strict=False)
-        return floats(np.stack([own.predict(points, num_threads=1) for own, points in pairs])[..., None], inputs.device)
+        return floats(np.stack([own(points) for own, points in pairs])[..., None], inputs.device)
 
     @torch.no_grad()
     def _points(self, inputs: Tensor) -> np.ndarray:

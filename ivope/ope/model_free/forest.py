@@ -4,6 +4,7 @@ Trees are honest (Wager and Athey 2018): a leaf's mean leaves out the rows that 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,9 +81,12 @@ def grow(
     mass = np.bincount(leaves.ravel(), counted.ravel(), total)
     forest, shares = Forest(trees, leaf_of, mass > 0), counted / np.maximum(mass, 1e-300)[leaves]
     own, members = forest.averaging(leaves), _rows(shares, leaves, total)
-    projection = Projection(
-        returns, own, forest(next_x), carry, lambda y: times(members.T, y), lambda u: times(members, u)
-    )
+    following, coarse = forest(next_x), None
+    if returns.horizon is None:  # the first tree alone steps much as the forest does
+        first = following.indices[::count, None]
+        coarse = (_rows(carry[:, None], first, int(leaf_of[0][-1]) + 1).T @ members).T.tocsr()
+    regress, spread = partial(times, members.T), partial(times, members)
+    projection = Projection(returns, own, following, carry, regress, spread, coarse=coarse)
     return forest, projection, (shares * own.data.reshape(shares.shape)).sum(1)
 
 

@@ -8,7 +8,7 @@ arrays have an axis of stages after their first.
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +62,7 @@ class Projection:
         carry: gamma, or 0 where the episode ends `[n]`.
         regress, spread: the regression of rows `[n, ..]` on `own`, and its transpose.
         step: `regress` of `carry * following` as a matrix `[p, p]`, where that is small.
+        coarse: otherwise `[p, m]`, a step that reads only the first m coefficients. It preconditions the solves.
     """
 
     returns: Return
@@ -71,6 +72,7 @@ class Projection:
     regress: Linear
     spread: Linear
     step: Any = None
+    coarse: Any = None
 
     def carried(self, coefficients: np.ndarray) -> np.ndarray:
         return (times(self.following, coefficients).T * self.carry).T
@@ -126,7 +128,10 @@ class Projection:
         if step is None or size > DIRECT_SOLVE:
             operator = self._operator(transposed)
             system = scipy.sparse.linalg.LinearOperator((size, size), lambda x: x - operator(x), dtype=np.float64)
-            settings = {"rtol": 1e-4 if step is None else 1e-10, "restart": 50, "maxiter": 10}
+            settings: dict[str, Any] = {"rtol": 1e-4 if step is None else 1e-10, "restart": 50, "maxiter": 10}
+            if self.coarse is not None:
+                inverse = partial(self._coarse_solve, transposed=transposed)
+                settings["M"] = scipy.sparse.linalg.LinearOperator((size, size), inverse, dtype=np.float64)
             solved, stalled = zip(
                 *(scipy.sparse.linalg.gmres(system, part, **settings) for part in source.T), strict=True
             )
@@ -134,6 +139,18 @@ class Projection:
             if step is None or not any(stalled):
                 return np.column_stack(solved)
         return scipy.sparse.linalg.splu((scipy.sparse.eye_array(size) - step).tocsc()).solve(source)
+
+    @cached_property
+    def _coarse_factor(self) -> Any:
+        size = self.coarse.shape[1]
+        return scipy.sparse.linalg.splu((scipy.sparse.eye_array(size) - self.coarse[:size]).tocsc())
+
+    def _coarse_solve(self, x: np.ndarray, transposed: bool) -> np.ndarray:
+        """(1 - coarse)^-1 x, by Woodbury's identity."""
+        size = self.coarse.shape[1]
+        if transposed:
+            return np.r_[x[:size] + self._coarse_factor.solve(self.coarse.T @ x, "T"), x[size:]]
+        return x + self.coarse @ self._coarse_factor.solve(x[:size])
 
 
 def _repeated(operator: Linear, x: np.ndarray, source: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

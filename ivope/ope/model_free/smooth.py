@@ -8,6 +8,7 @@ import torch
 
 from ivope.iv import Features, nystrom
 from ivope.numerics.chunks import chunks
+from ivope.numerics.compiled import side_by_side
 from ivope.ope.model_free.inputs import Inputs, View
 from ivope.ope.model_free.projection import Projection, times
 from ivope.ope.returns import Return
@@ -40,7 +41,7 @@ class Basis:
     kernel: Features
 
     @classmethod
-    def of(cls, inputs: Inputs, weight: np.ndarray, view: View, rng: np.random.Generator) -> "Basis":
+    def of(cls, inputs: Inputs, weight: np.ndarray, view: View, centres: int, rng: np.random.Generator) -> "Basis":
         room = min(effective_rows(weight) / ROWS_PER_FEATURE, MOST_FEATURES, MOST_NUMBERS / len(weight))
         # An image's components are noisy readings of the state, and fine features would fit that noise.
         room, continuous = room / 3 if view.columns.image else room, view.unit is not None
@@ -50,7 +51,7 @@ class Basis:
         pairs = max((_pairs(own, 0.6 * room) for own in (width, inputs.state.shape[1])), key=lambda own: len(own[0]))
         deviation_pairs = _pairs(deviations * continuous, room / 10)
         used = width + others + deviations * (crossed + 1) + len(pairs[0]) + len(deviation_pairs[0])
-        count = int(max(room - used, room / 4, 2))
+        count = min(int(max(room - used, room / 4, 2)), centres)
         sample = inputs.take(rng.choice(len(weight), 30 * count, p=weight / weight.sum()))
         return cls(others, crossed, pairs, deviation_pairs, nystrom(torch.from_numpy(_joined(sample)), count))
 
@@ -103,12 +104,14 @@ def smooth_projection(
 
 
 def weighted_products(left: np.ndarray, weight: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """left' diag(weight) right, summed in float64 over chunks."""
-    total = np.zeros((left.shape[1], right.shape[1]))
-    for part in chunks(len(left), 512):
-        weighted = torch.from_numpy(left[part] * weight[part, None].astype(np.float32))
-        total += (weighted.T @ torch.from_numpy(right[part])).numpy()
-    return total
+    """left' diag(weight) right, summed in float64 over chunks. No weight is negative."""
+
+    def product(part: slice) -> np.ndarray:
+        root = np.sqrt(weight[part, None]).astype(np.float32)
+        scaled = left[part] * root
+        return scaled.T @ (scaled if right is left else right[part] * root)  # NumPy halves the work of a square
+
+    return np.asarray(np.sum(side_by_side(product, chunks(len(left), 256)), 0, dtype=np.float64))
 
 
 def _joined(inputs: Inputs) -> np.ndarray:

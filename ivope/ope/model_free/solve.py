@@ -4,8 +4,9 @@ Rows are weighted by the chance that the policy would have taken their action. T
 time with their effort spent where the first sent the policy.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ivope.ope.study import Study
 
 MOST_ROWS = 200_000
 PILOT_TREES, TREES = 8, 20
+PILOT_CENTRES, CENTRES = 48, 96  # at most, of the kernel
 ROUNDS = 2
 
 KEPT_SHARE = 0.2
@@ -90,16 +92,18 @@ class ModelFree:
 
     Attributes:
         ratio: the policy's chance of each logged action over the logger's `[n]`; 0 for rows that were not sampled.
-        inputs: at the rows of the solve.
+        inputs, weights: at the rows of the solve. The weights stand for the visits from all the start states.
     """
 
     final: Solve
     pilot: np.ndarray
     ratio: np.ndarray
     inputs: Inputs
+    weights: np.ndarray
 
     @classmethod
-    def fit(cls, study: Study) -> "ModelFree":
+    def posed(cls, study: Study) -> Callable[[], "ModelFree"]:
+        """Asks the policy all that is needed, and returns the rest of the fit."""
         log, rng = study.log, np.random.default_rng(study.seed)
         sample = _sample(log, study.seed)
         choice = choices(study, log.obs[sample], rng)
@@ -111,14 +115,18 @@ class ModelFree:
         starts = np.tile(log.start_obs, (1 if log.n_actions else study.draws(log.start_obs, 10_000), 1))
         following, at_starts = (view(obs, choices(study, obs, rng)) for obs in (log.next_obs[rows], starts))
         weight = log.weight[rows] * (ratio[rows] if ratio.any() else 1)
-        steps = _Steps(log, view, rows, inputs, following, at_starts, weight, rng)
+        return partial(cls._fit, _Steps(log, view, rows, inputs, following, at_starts, weight, rng), ratio)
 
-        pilot, focus = steps.solve(steps.base, None, ROUNDS, (PILOT_TREES, PILOT_TREES))
-        focus = steps.focused(pilot.weights(np.arange(len(starts))), focus)
+    @classmethod
+    def _fit(cls, steps: "_Steps", ratio: np.ndarray) -> "ModelFree":
+        starts = np.arange(len(steps.at_starts.state))
+        pilot, focus = steps.solve(steps.base, None, ROUNDS, PILOT_CENTRES, (PILOT_TREES, PILOT_TREES))
+        focus = steps.focused(pilot.weights(starts), focus)
         carried = pilot.smooth.carried(pilot.value.smooth.after) + pilot.rough.carried(pilot.value.rough.after)
-        values = pilot.start_values(np.arange(len(starts)))
+        values = pilot.start_values(starts)
         del pilot  # its features are large
-        return cls(steps.solve(focus, carried, 0, (TREES,))[0], values, ratio, inputs)
+        final = steps.solve(focus, carried, 0, CENTRES, (TREES,))[0]
+        return cls(final, values, ratio, steps.inputs, final.weights(starts))
 
     def starts(self, log: Log, segment: int | None) -> np.ndarray:
         """The rows of `at_starts` in a segment."""
@@ -142,7 +150,7 @@ class _Steps:
     @cached_property
     def base(self) -> np.ndarray:
         """Weights that know nothing of where the policy goes. They add up to 1."""
-        base = self.weight if self.log.n_actions else self.weight * _nearness(self.inputs.deviation)
+        base = self.weight if self.log.n_actions else self.weight * nearness(self.inputs.deviation)
         return base / base.sum()
 
     def focused(self, visits: np.ndarray, earlier: np.ndarray) -> np.ndarray:
@@ -154,14 +162,14 @@ class _Steps:
         return (1 - even) * focus / focus.sum() + even * self.base
 
     def solve(
-        self, focus: np.ndarray, carried: np.ndarray | None, rounds: int, forests: tuple[int, ...]
+        self, focus: np.ndarray, carried: np.ndarray | None, rounds: int, centres: int, forests: tuple[int, ...]
     ) -> tuple[Solve, np.ndarray]:
         """`carried` is an earlier guess at gamma V(s'). The smooth solve is repeated for `rounds`, each with the
         focus that the last gave, and each forest is grown on what the one before it showed. Returns the focus too."""
         log, view, returns = self.log, self.view, self.log.returns
         carry = discount(returns) * ~log.terminated[self.rows]
         y = np.repeat(log.signals[self.rows, None], len(stage_edges(returns)) - 1, 1)
-        basis = Basis.of(self.inputs, focus, view, self.rng)
+        basis = Basis.of(self.inputs, focus, view, centres, self.rng)
         smooth = smooth_projection(basis(self.inputs), basis(self.following), carry, focus, returns)
         for _ in range(rounds):
             start = smooth.starting(basis(self.at_starts).mean(0, dtype=np.float64))
@@ -220,7 +228,7 @@ def _belief(rough: Projection, leverage: np.ndarray, residual: np.ndarray, weigh
     return float(np.clip((terms.sum() + 2 * np.linalg.norm(terms)) / (weight @ predicted**2 + 1e-300), 0, 1))
 
 
-def _nearness(deviation: np.ndarray) -> np.ndarray:
+def nearness(deviation: np.ndarray) -> np.ndarray:
     """Favours continuous actions like the policy's."""
     squares = np.square(deviation).sum(1, dtype=np.float64)
     return 1 / (1 + squares / (np.median(squares) + 1e-12))

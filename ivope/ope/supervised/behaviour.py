@@ -1,6 +1,6 @@
 """A cross-fitted model of the logging policy: a mixture of simple models, weighted by held-out likelihood."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -26,6 +26,11 @@ LEAST_SHARE = 0.01  # a member with less of the mixture is not worth asking
 LEAST_CHANCE = 1e-6
 
 Member = Sequence[Predictor]  # a model for each fold
+Keep = Callable[[str, Callable[[], Any]], Any]  # from a name and a maker to its result, which may have been stored
+
+
+def not_kept(name: str, make: Callable[[], Any]) -> Any:
+    return make()
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +39,7 @@ class Behaviour:
 
     log: Log
     seed: int
-
-    @classmethod
-    def fit(cls, log: Log, seed: int) -> "Behaviour":
-        return cls(log, seed)
+    keep: Keep = not_kept
 
     @property
     def estimated(self) -> bool:
@@ -46,9 +48,10 @@ class Behaviour:
     @cached_property
     def logged(self) -> np.ndarray:
         """The chance, or density, of each logged action `[n]`."""
+        return self.keep("propensity", self._estimated) if self.log.propensity is None else self.log.propensity
+
+    def _estimated(self) -> np.ndarray:
         log = self.log
-        if log.propensity is not None:
-            return log.propensity
         if log.n_actions is None:
             deviation = log.action - self.held_out(np.arange(len(log)))
             size = Behaviour(replace(log, action=np.abs(deviation)), self.seed).held_out(np.arange(len(log)))
@@ -84,6 +87,9 @@ class Behaviour:
 
     @cached_property
     def _mixture(self) -> list[tuple[float, Member]]:
+        return self.keep("behaviour", self._fit)
+
+    def _fit(self) -> list[tuple[float, Member]]:
         log, folds = self.log, self._folds
         x, action = log.obs[folds.sample][:, log.layout.features], log.action[folds.sample]
         levels, fold = log.layout.levels[log.layout.features], folds.fold[folds.sample]
@@ -111,7 +117,7 @@ def _chance_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, count
     """A constant; counts in each state, where states recur; multinomial logistic regression; and trees."""
     splits, chosen = folds.splits(), np.eye(count, dtype=np.float32)[action]
     overall = [(chosen[rows].sum(0) + 1 / count) / (len(rows) + 1) for rows, _ in splits]
-    members: list[Member] = [[partial(_constant, chances) for chances in overall]]
+    members: list[Member] = [[Constant(chances) for chances in overall]]
     if count == 1 or not np.ptp(x, axis=0).any():
         return members
     if cells := Cells.of(x):
@@ -119,10 +125,10 @@ def _chance_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, count
         for (rows, _), prior in zip(splits, overall, strict=True):
             counts = np.bincount(cell[rows] * count + action[rows], minlength=len(cells) * count).reshape(-1, count)
             tables.append(((counts + prior) / (counts.sum(1, keepdims=True) + 1)).astype(np.float32))
-        members.append([partial(_looked_up, cells, table) for table in tables])
+        members.append([Table(cells, table) for table in tables])
     basis = Basis.linear(x, levels, chosen, min(MOST_FEATURES, max(MOST_COEFFICIENTS // count, 8)))
     features = basis(x)
-    members.append([partial(_softmax, basis, _logistic(features[rows], chosen[rows])) for rows, _ in splits])
+    members.append([Linear(basis, _logistic(features[rows], chosen[rows]), softmax=True) for rows, _ in splits])
     if (rounds := min(MOST_TREES // count, 30)) < 3:
         return members
     rate = float(np.clip(6 / rounds, 0.4, 0.7))
@@ -155,17 +161,17 @@ def _logistic(features: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 def _mean_members(x: np.ndarray, levels: np.ndarray, action: np.ndarray, folds: Folds) -> list[Member]:
     """A constant, a ridge regression on curved features, and trees for each part of the action."""
     splits = folds.splits()
-    members: list[Member] = [[partial(_constant, action[rows].mean(0)) for rows, _ in splits]]
+    members: list[Member] = [[Constant(action[rows].mean(0)) for rows, _ in splits]]
     if not np.ptp(x, axis=0).any():
         return members
     basis = Basis.linear(x, levels, action, MOST_FEATURES).curved(x, MOST_FEATURES // 2, np.random.default_rng(0))
     features = basis(x).astype(np.float64)
     ridge = np.diag(1e-3 * (basis.groups > 0))
     parts = [(features[rows], action[rows]) for rows, _ in splits]
-    members.append([partial(_linear, basis, np.linalg.solve(f.T @ f + ridge, f.T @ a)) for f, a in parts])
+    members.append([Linear(basis, np.linalg.solve(f.T @ f + ridge, f.T @ a)) for f, a in parts])
     rounds = int(np.clip(MOST_TREES // action.shape[1], 10, 40))
     each = [boosted(x, levels, part, splits, rounds, learning_rate=0.3) for part in action.T]
-    return [*members, [partial(_side_by_side, models) for models in zip(*each, strict=True)]]
+    return [*members, [SideBySide(models) for models in zip(*each, strict=True)]]
 
 
 def _density(deviation: np.ndarray) -> np.ndarray:
@@ -180,21 +186,37 @@ def _density(deviation: np.ndarray) -> np.ndarray:
     return density.clip(min=1e-300)
 
 
-def _constant(value: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return np.tile(value, (len(x), 1))
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.tile(self.value, (len(x), 1))
 
 
-def _looked_up(cells: Cells, table: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return table[cells(x)]
+@dataclass(frozen=True, eq=False)
+class Table:
+    cells: Cells
+    values: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.values[self.cells(x)]
 
 
-def _linear(basis: Basis, coefficients: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return basis(x) @ coefficients
+@dataclass(frozen=True, eq=False)
+class Linear:
+    basis: Basis
+    coefficients: np.ndarray
+    softmax: bool = False
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        outputs = self.basis(x) @ self.coefficients
+        return scipy.special.softmax(outputs, axis=1) if self.softmax else outputs
 
 
-def _softmax(basis: Basis, coefficients: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return scipy.special.softmax(_linear(basis, coefficients, x), axis=1)
+@dataclass(frozen=True, eq=False)
+class SideBySide:
+    models: Sequence[Predictor]
 
-
-def _side_by_side(models: Sequence[Predictor], x: np.ndarray) -> np.ndarray:
-    return np.column_stack([model(x) for model in models])
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.column_stack([model(x) for model in self.models])

@@ -2,6 +2,8 @@
 
 import importlib.util
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from ivope.ope.supervised.folds import Predictor
 
 PATIENCE = 5
+ROWS_PER_THREAD = 2000
 # GPU images often lack LightGBM. The stacks that the IV estimators and the model rely on then do without its trees.
 INSTALLED = importlib.util.find_spec("lightgbm") is not None
 
@@ -46,12 +49,20 @@ def boosted(
     stop = lightgbm.early_stopping(PATIENCE, verbose=False)
     found: Any = lightgbm.cv(settings, data, rounds, folds=splits, callbacks=[stop], return_cvbooster=True)["cvbooster"]
     best = found.best_iteration if found.best_iteration > 0 else rounds
-    return [_Trees(lightgbm.Booster(model_str=each.model_to_string(best))) for each in found.boosters]
+    return [Booster(each.model_to_string(best)) for each in found.boosters]
 
 
-class _Trees:
-    def __init__(self, booster: Any) -> None:
-        self.booster = booster
+@dataclass(frozen=True, eq=False)
+class Booster:
+    """Trees in LightGBM's text format, which can be stored."""
+
+    text: str
+
+    @cached_property
+    def _loaded(self) -> Any:
+        import lightgbm
+
+        return lightgbm.Booster(model_str=self.text)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.booster.predict(x, num_threads=torch.get_num_threads())
+        return self._loaded.predict(x, num_threads=min(torch.get_num_threads(), 1 + len(x) // ROWS_PER_THREAD))

@@ -2,17 +2,20 @@
 
 import math
 import numbers
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ivope.errors import InputError
+from ivope.numerics.background import THREADS
 from ivope.ope.importance import one_step
+from ivope.ope.model_free.counts import Counts
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.trust import flags
 from ivope.ope.trust.finite import counts_of, finite_finding
-from ivope.ope.trust.reference import reference
+from ivope.ope.trust.reference import begin_reference, reference
 from ivope.ope.uncertainty import Uncertainty
 
 # Past this many steps of an episode in cells that the log lacks, states that are amounts are better interpolated.
@@ -21,25 +24,56 @@ MOST_THIN = 0.1  # or past this share of the variance from cells with few rows
 DOUBT = 0.04
 
 
-def best_supported(study: Study, second: float | None = None, doubt: float = DOUBT) -> Finding:
+def best_supported(study: Study, doubt: float = DOUBT) -> Finding:
     """The exact answer on a finite problem, `one_step` where each row is an episode, and otherwise `reference`."""
-    bandit = study.whole.once("one step", lambda: one_step.applies(study.whole.log))
-    lucky = False
-    if not (bandit and study.log.propensity is not None) and (counts := counts_of(study)):
-
-        def exact(question: Question) -> Finding:
-            return study.once(("exact", question), lambda: finite_finding(study.about(question), counts))
-
-        whole = exact(Question()).diagnostics
-        lucky = whole["luck"] > 1
-        if not (counts.are_amounts and (lucky or whole["unlogged_steps"] > MOST_GUESSED or whole["thin"] > MOST_THIN)):
-            return exact(study.question)
-    if bandit:
+    if _is_settled_by_counts(study):
+        return _exact(study)
+    if _is_bandit(study):
         return one_step.find(study)
-    finding = reference(study, second, lucky)
+    begin(study)
+    finding = reference(study, _is_lucky(study))
     if finding.flags or finding.diagnostics["likely_bias"] <= doubt * study.log.span:
         return finding
     return flags.with_flag(finding, flags.disagreement(finding.diagnostics), study.log)
+
+
+def begin(study: Study | None) -> None:
+    """Starts the slow parts of the evidence on this policy and the next few, to run beside the caller's own work."""
+    for _ in range(1 + THREADS):
+        if study is None:
+            break
+        with suppress(Exception):  # it is raised again when that policy's turn comes
+            if not (_is_bandit(study) or _is_settled_by_counts(study)):
+                begin_reference(study)
+        study = study.following
+
+
+def _is_bandit(study: Study) -> bool:
+    return study.whole.once("one step", lambda: one_step.applies(study.whole.log))
+
+
+def _counts(study: Study) -> Counts | None:
+    return None if _is_bandit(study) and study.log.propensity is not None else counts_of(study)
+
+
+def _exact(study: Study) -> Finding:
+    counts = _counts(study)
+    assert counts is not None
+    return study.once(("exact", study.question), lambda: finite_finding(study, counts))
+
+
+def _is_lucky(study: Study) -> bool:
+    return bool(_counts(study) and _exact(study.about(Question())).diagnostics["luck"] > 1)
+
+
+def _is_settled_by_counts(study: Study) -> bool:
+    if not (counts := _counts(study)):
+        return False
+    whole = _exact(study.about(Question())).diagnostics
+    if whole["extrapolated_steps"] > flags.MOST_UNLOGGED:  # a smooth fit would hide that no row speaks to those
+        return True
+    sparse = whole["unlogged_steps"] > MOST_GUESSED or whole["thin"] > MOST_THIN
+    return not (counts.are_amounts and (sparse or _is_lucky(study)))
 
 
 def completed(name: str, found: Any, study: Study) -> Finding:
@@ -54,7 +88,7 @@ def completed(name: str, found: Any, study: Study) -> Finding:
 
 def _checked(finding: Finding, study: Study) -> Finding:
     """An estimate with no interval gets one that holds both it and the best-supported answer's."""
-    log, best = study.log, best_supported(study, finding.value)
+    log, best = study.log, best_supported(study)
     assert best.uncertainty is not None
     low, high = best.uncertainty.around(best.value)
     spread = finding.uncertainty or replace(best.uncertainty, down=0.0, up=0.0).reaching(finding.value, low, high)

@@ -3,20 +3,21 @@
 docs/estimators/auto.md has the formulas.
 """
 
+import importlib
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
 from ivope import progress
 from ivope.iv import Fit
-from ivope.numerics.isolation import isolated
+from ivope.numerics.background import Job
 from ivope.ope.model_free.smooth import effective_rows
 from ivope.ope.model_free.solve import ModelFree
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.tails import reach
 from ivope.ope.trust import flags, markov, optimism
-from ivope.ope.trust.model_check import ModelCheck, member_values
+from ivope.ope.trust.model_check import ModelCheck, member_values, rollouts_of
 from ivope.ope.trust.routes import Route, beyond_noise, mixed
 from ivope.ope.trust.support import Coverage, coverage, logged_visits
 from ivope.ope.uncertainty import Uncertainty, Z, start_influence
@@ -25,56 +26,43 @@ ALONE = "the policy is known only at logged states, so the value comes from the 
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
 
 
-def reference(study: Study, second: float | None = None, lucky: bool = False) -> Finding:
-    """Both routes' answer. The model is spared if a `second` opinion agrees with a settled model-free answer.
+def begin_reference(study: Study) -> None:
+    """Asks the policy about the log, and starts both routes' fits."""
+    if Evidence not in study.kept:
+        importlib.import_module("sklearn.tree")  # threads that import one package at once can see it half made
+        if not study.policy.logged_only:
+            study.whole.begin_dynamics()
+        study.once(ModelFree, lambda: Job(ModelFree.posed(study.about(Question()))))
 
-    `lucky` says that the policy is already known to follow the log's noise.
-    """
-    # All questions are answered at once, since the evidence is too large to keep.
-    questions, alone = Question.all_of(study.whole.log), study.policy.logged_only
-    evidence = cache(lambda: Evidence(study.about(Question()), lucky))
 
-    def model_free() -> dict[Question, Finding]:
-        return {own: evidence().model_free(own) for own in questions} if alone or evidence().is_settled() else {}
+def reference(study: Study, lucky: bool = False) -> Finding:
+    """Both routes' answer. `lucky` says that the policy is already known to follow the log's noise."""
+
+    def answers() -> dict[Question, Finding]:
+        # All questions are answered at once, since the evidence is too large to keep.
+        begin_reference(study)
+        evidence = Evidence(study.about(Question()), study.kept.pop(ModelFree), lucky)
+        answer = evidence.model_free if study.policy.logged_only else evidence.both
+        return {own: answer(own) for own in Question.all_of(study.whole.log)}
 
     with progress.stage(f"checking {study.policy.name}"):
-        if alone or (second is not None and study.log.n_actions and not lucky):
-            found = study.once((Evidence, "model-free"), model_free).get(study.question)
-            if (
-                found
-                and found.uncertainty
-                and (alone or abs(found.value - (second or 0)) <= found.uncertainty.sampling)
-            ):
-                return found
-        return study.once(Evidence, lambda: {own: evidence().both(own) for own in questions})[study.question]
+        return study.once(Evidence, answers)[study.question]
 
 
 class Evidence:
     """What both routes find about one policy. Each part is computed when first needed."""
 
-    def __init__(self, study: Study, lucky: bool = False) -> None:
-        self.lucky = lucky
-        self.study, self.log = study, study.log
-        with isolated(study.seed):
-            self.free = ModelFree.fit(study)
-        self._weights: dict[int | None, np.ndarray] = {}
-
-    def is_settled(self) -> bool:
-        """Whether the model-free answer can stand alone: its bias is within its noise, or is of no consequence."""
-        route = self._free_route(Question())
-        steady = route.bias <= max(2 * route.deviation, 2e-3 * self.log.span)
-        weights = self.weights(None).sum(1)
-        ample = effective_rows(weights) > flags.ROWS_PER_STEP * weights.sum()
-        return steady and ample and not optimism.is_quirky(self.study, self.free.final.rows)
+    def __init__(self, study: Study, free: Job[ModelFree], lucky: bool) -> None:
+        self.study, self.log, self.lucky = study, study.log, lucky
+        if not study.policy.logged_only:
+            rollouts_of(study)  # while the solve goes on
+        self.free = free.result()
+        self._weights: dict[int | None, np.ndarray] = {None: self.free.weights}
 
     def model_free(self, question: Question) -> Finding:
         route, solve = self._free_route(question), self.free.final
         finding = Finding(route.value, diagnostics={"model_free": route.value}, chosen="model-free", why=ALONE)
-        memory = 0.0  # where a model can be had, its residuals are the cleaner test
-        if self.study.policy.logged_only:
-            memory = markov.memory(
-                self.log, self.free, np.arange(len(solve.rows)), solve.residual[..., question.signal]
-            )
+        memory = markov.memory(self.log, self.free, np.arange(len(solve.rows)), solve.residual[..., question.signal])
         return self._judged(finding, question, route, self._logged_coverage, memory)
 
     def both(self, question: Question) -> Finding:
@@ -100,7 +88,7 @@ class Evidence:
         finding = Finding(route.value, fit, diagnostics=evidence, chosen="model+model-free", why=why)
         covered = self._model_coverage if share < 0.9 else self._logged_coverage
         going = ~(self.log.terminated | self.log.borrowed)[self.free.final.rows[check.places]]
-        memory = (not check.is_mostly_own_error(signal)) * max(
+        memory = (not check.backups.dynamics.errs_beyond_noise) * max(
             markov.memory(self.log, self.free, check.places, check.residual[..., signal]),
             markov.memory(self.log, self.free, check.places[going], check.drift[going, :, signal]),
         )
