@@ -8,7 +8,7 @@ from ivope.executors import checked_executor
 from ivope.io.logs import load
 from ivope.io.policies import named_policies
 from ivope.iv import Problem
-from ivope.numerics.devices import checked_seed, device_named, on_device
+from ivope.numerics.devices import checked_name, checked_seed, device_named
 from ivope.numerics.isolation import isolated
 from ivope.ope.bellman import bellman_problem
 from ivope.ope.data.log import Log
@@ -19,9 +19,6 @@ from ivope.ope.result import Result
 from ivope.ope.returns import Return
 from ivope.ope.shared import PreparedLog, Shared
 from ivope.ope.study import Study
-
-# Roughly what a policy's problem holds for each row.
-NUMBERS_PER_ROW = 16
 
 
 def evaluate(
@@ -46,16 +43,14 @@ def evaluate(
         estimator: a name, a configured estimator such as `ivope.DFIV(steps=1000)`, your own function
             `f(data, policy, *, gamma, horizon)` or `Evaluator`, or a list of them.
         seed: the same inputs and seed give the same result on one machine.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`. With an executor, each worker chooses among its own.
         executor: any `concurrent.futures` executor, to run estimators and batches of policies side by side.
     """
     executor = checked_executor(executor)
     methods, seed, returns = methods_named(estimator), checked_seed(seed), Return.of(gamma, horizon)
-    device_named(device)
+    (checked_name if executor else device_named)(device)
     with isolated(seed):
-        prepared, named = prepare(data), checked_policies(policies)
-        numbers = NUMBERS_PER_ROW * len(prepared.data) * len(named)
-        return on_device(device, numbers, lambda place: run(prepared, named, methods, returns, seed, place, executor))
+        return run(prepare(data), checked_policies(policies), methods, returns, seed, str(device), executor)
 
 
 def prepare(data: Any, *, cache: bool = False) -> PreparedLog:

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from concurrent.futures import Executor, Future
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 @pytest.fixture
 def gpu(monkeypatch):
+    monkeypatch.setattr("ivope.ope.running.background", nullcontext)  # the pretence holds on one thread only
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "Generator", Generator)
     with PretendGpu() as mode:
@@ -37,6 +40,15 @@ def test_the_pretence_catches_a_mix_up(gpu):
         torch.ones(2, device=GPU) + torch.ones(2)
     with pytest.raises(TypeError):
         torch.ones(2).to(GPU).numpy()
+
+
+def test_a_deep_model_with_a_resting_column(gpu, monkeypatch):
+    monkeypatch.setattr("ivope.ope.model.dynamics.steps_for", lambda log, most: 12)
+    obs, after = np.random.default_rng(0).normal(size=(2, 600, 9))
+    after[:, 0] = after[:, 0].clip(0)
+    data = ivope.Transitions(obs, obs[:, 1:3], after[:, 1], after, np.zeros(600, bool), np.ones(600, bool))
+    result = ivope.evaluate(data, lambda obs: obs[:, 1:3], gamma=0.5, estimator=brief(ivope.Model), device="cuda:0")
+    assert result.estimates[0].status != "failed" and gpu.operations > 100
 
 
 @pytest.mark.parametrize("problem", ["discrete", "continuous", "finite"])
@@ -88,6 +100,36 @@ def test_auto_goes_back_to_the_cpu(gpu):
     assert on_device("auto", GPU_NUMBERS, work) == "done"
     with pytest.raises(torch.OutOfMemoryError):
         on_device("cuda", GPU_NUMBERS, work)
+
+
+def test_an_estimator_that_fails_on_the_gpu_that_auto_took_is_run_on_the_cpu(gpu, monkeypatch):
+    def fit(self, setups, generator, real=ivope.KIV._fit):
+        if setups[0].device.type == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return real(self, setups, generator)
+
+    monkeypatch.setattr(ivope.KIV, "_fit", fit)
+    monkeypatch.setattr("ivope.numerics.devices.GPU_NUMBERS", 1)
+    monkeypatch.setattr("ivope.ope.model.dynamics.steps_for", lambda log, most: 12)
+    result = ivope.evaluate(Chain(0.1).log(300), Chain(0).policy(0.9), gamma=0.5, estimator="kiv")
+    assert gpu.operations > 100 and result.settings["device"] == "cpu" and result.estimates[0].value is not None
+
+
+def test_the_worker_chooses_the_device(monkeypatch):
+    class OnAGpu(Executor):
+        def submit(self, work, *given):
+            with monkeypatch.context() as patch, PretendGpu():
+                patch.setattr(torch.cuda, "device_count", lambda: 1)
+                patch.setattr(torch, "Generator", Generator)
+                (future := Future()).set_result(work(*given))
+            return future
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    where = {"device": "cuda:0", "executor": OnAGpu()}
+    result = ivope.evaluate(Chain(0).log(300), {"p": Chain(0).policy(0.9)}, estimator=brief(ivope.DFIV), **where)
+    assert result.settings["device"] == "cuda:0" and result.estimates[0].curve
+    with pytest.raises(ivope.InputError, match="worker's GPU"):
+        result.q("p", "dfiv")(np.zeros((1, 1)))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU must be one that does not work")

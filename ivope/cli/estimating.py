@@ -31,12 +31,12 @@ def checked_settings(args: argparse.Namespace, default: list[str]) -> dict[str, 
     """The keywords of `ivope.evaluate`, refused now if they are wrong, before any log is read or made."""
     if args.out:
         check_writable(args.out)
-    from ivope.numerics.devices import checked_seed, device_named
+    from ivope.numerics.devices import checked_name, checked_seed, device_named
     from ivope.ope.returns import Return
 
     estimator = args.estimator or default
     methods_named(estimator)
-    device_named(args.device)
+    (checked_name if args.scheduler else device_named)(args.device)
     returns = Return.of(args.gamma, args.horizon)
     return {
         "estimator": estimator,

@@ -65,10 +65,15 @@ class DiskCache:
             if hashlib.sha256(payload := content[CHECKSUM_BYTES:]).digest() == content[:CHECKSUM_BYTES]:
                 path.touch()
                 return rebuilt(safetensors.numpy.load(payload).__getitem__, KINDS, device=self.device)
-        made = make()
+        arrays = flattened(make(), KINDS)
         with suppress(OSError):
-            _store(safetensors.numpy.save(flattened(made, KINDS)), path)
-        return made
+            _store(safetensors.numpy.save(arrays), path)
+        return rebuilt(arrays.__getitem__, KINDS, device=self.device)
+
+
+def as_if_stored(device: torch.device, name: str, make: Callable[[], T]) -> T:
+    """`make()`, with its arrays laid out as stored ones are, so that the cache changes no rounding."""
+    return rebuilt(flattened(make(), KINDS).__getitem__, KINDS, device=device)
 
 
 def _store(payload: bytes, path: Path) -> None:

@@ -34,24 +34,24 @@ def run(
     methods: Methods,
     returns: Return,
     seed: int,
-    device: torch.device,
+    device: str,
     executor: Executor | None = None,
 ) -> Result:
-    shared = prepared.shared(Log.of(prepared.data, policies, returns), seed, device)
-    return _gathered(shared, policies, methods, answers_of(shared, policies, methods, executor))
+    log = Log.of(prepared.data, policies, returns)
+    return _gathered(log, seed, policies, methods, answers_of(prepared, log, policies, methods, seed, device, executor))
 
 
 def run_each(
-    data: Transitions, policies: Sequence[Policy], methods: Methods, returns: Return, seed: int, device: torch.device
+    data: Transitions, policies: Sequence[Policy], methods: Methods, returns: Return, seed: int, device: str
 ) -> dict[str, Result]:
     """The result that each estimator would give alone, for the cost of running them together."""
-    shared = Shared(Log.of(data, policies, returns), seed, device)
-    answers = answers_of(shared, policies, methods)
-    return {name: _gathered(shared, policies, {name: methods[name]}, answers) for name in methods}
+    log = Log.of(data, policies, returns)
+    answers = answers_of(PreparedLog(data), log, policies, methods, seed, device)
+    return {name: _gathered(log, seed, policies, {name: methods[name]}, answers) for name in methods}
 
 
-def _gathered(shared: Shared, policies: Sequence[Policy], methods: Methods, answers: Answers) -> Result:
-    log, names = shared.log, [policy.name for policy in policies]
+def _gathered(log: Log, seed: int, policies: Sequence[Policy], methods: Methods, answers: Answers) -> Result:
+    shared, names = Shared(log, seed, torch.device("cpu")), [policy.name for policy in policies]
     logs = {question: Study(shared, policies[0], question).log for question in Question.all_of(log)}
     estimates, outcomes, segments = [], [], []
     for policy, name, question in itertools.product(names, methods, logs):
@@ -70,13 +70,13 @@ def _gathered(shared: Shared, policies: Sequence[Policy], methods: Methods, answ
         if (fit := answers[policy, name, Question()].finding.fit)
     }
     settings = {
-        "seed": shared.seed,
-        "device": str(shared.device),
+        "seed": seed,
+        "device": ", ".join(sorted({answer.device for answer in answers.values()})),
         "estimators": {name: _settings(method) for name, method in methods.items()},
         "policy_paths": {policy.name: policy.path for policy in policies if policy.path},
         "versions": {name: metadata.version(name) for name in ("numpy", "torch")},
     }
-    own = shared.once(LogReturn, lambda: {question: _log_return(log, logs[question], question) for question in logs})
+    own = {question: _log_return(log, logs[question], question) for question in logs}
     leading = {policy: answers[policy, next(iter(methods)), Question()].finding for policy in names}
     return Result(
         log.gamma,
@@ -117,7 +117,7 @@ def _clipped(finding: Finding, log: Log) -> tuple[float, tuple[float, float]]:
 
 
 def _estimate(policy: str, estimator: str, answer: Answer, log: Log) -> Estimate:
-    finding, seconds = answer
+    finding, seconds, _ = answer
     if not math.isfinite(finding.value):
         flags = finding.flags or [f"{estimator} diverged and gave no number. Try another estimator."]
         return Estimate(policy, estimator, None, seconds=seconds, status="failed", flags=flags)

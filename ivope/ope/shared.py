@@ -10,9 +10,9 @@ import torch
 from ivope.numerics.background import Job
 from ivope.ope.data.log import Log
 from ivope.ope.data.transitions import Transitions
-from ivope.ope.disk_cache import DiskCache
+from ivope.ope.disk_cache import DiskCache, as_if_stored
 from ivope.ope.model.dynamics import Dynamics
-from ivope.ope.supervised.behaviour import Behaviour, Keep, not_kept
+from ivope.ope.supervised.behaviour import Behaviour, Keep
 
 T = TypeVar("T")
 
@@ -50,7 +50,9 @@ class Shared:
 
     @cached_property
     def _keep(self) -> Keep:
-        return DiskCache.of(self.log, self.seed, self.device).once if self.on_disk else not_kept
+        if self.on_disk:
+            return DiskCache.of(self.log, self.seed, self.device).once
+        return partial(as_if_stored, self.device)
 
     def for_outcome(self, name: str) -> "Shared":
         """For the log with that outcome as its reward."""

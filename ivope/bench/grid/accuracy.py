@@ -137,14 +137,13 @@ class PolicyCell(Cell):
 
     @classmethod
     def measure_together(cls, cells: Sequence[Self], device: str) -> list[list[Row]]:
-        from ivope.numerics.devices import device_named
         from ivope.numerics.isolation import isolated
         from ivope.ope.data.policies import Policy
         from ivope.ope.evaluate import run_each
         from ivope.ope.evaluators.names import methods_named
         from ivope.ope.returns import Return
 
-        setting, place = cells[0].setting, device_named(device)
+        setting = cells[0].setting
         methods = {str(cell.estimator): next(iter(methods_named(cell.estimator.method()).values())) for cell in cells}
         rows: dict[str, list[Row]] = {name: [] for name in methods}
         with isolated(setting.seed):  # a user's behaviour may draw from NumPy's or torch's own generator
@@ -152,7 +151,7 @@ class PolicyCell(Cell):
         for case in cases:
             policies = [Policy(name, act) for name, act in case.policies.items()]
             with isolated(setting.seed):
-                results = run_each(case.data, policies, methods, Return(case.gamma, case.horizon), setting.seed, place)
+                results = run_each(case.data, policies, methods, Return(case.gamma, case.horizon), setting.seed, device)
             known = {name: _known(setting, case, name) for name in case.policies}
             for name, result in results.items():
                 rows[name] += _scored(setting, result, known)
