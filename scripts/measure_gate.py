@@ -99,6 +99,7 @@ def main() -> None:
     parser.add_argument("--better-logs", type=int, default=200, help="with one")
     args = parser.parse_args()
     print("| log | baseline | none better: passes | with no allowance | one better: passes | standard error | actual |")
+    print("| --- " * 7 + "|")
     for name in args.designs or DESIGNS:
         for line in measure(name, args.logs, args.better_logs):
             print(line, flush=True)

@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help="quick (about five minutes), near, replay, gym, calibration, families, episodes, demand, "
-        "low-dimensional or dsprites, or a "
+        help="quick (about five minutes), near, replay, gym, calibration, families, robots, episodes, "
+        "demand, low-dimensional or dsprites, or a "
         "grid's .toml file; may be several",
     )
     axis = parser.add_argument_group(

@@ -1,5 +1,7 @@
 """Finds equal rows quickly. Reading a log uses this, so it must not import torch."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 
@@ -12,3 +14,20 @@ def fingerprints(points: np.ndarray) -> np.ndarray:
         bits = (points[part].astype(np.float64) + 0.0).view(np.uint64)  # adding 0 turns -0 into 0
         hashes[part] = (bits ^ (bits >> 32)) @ salts
     return hashes
+
+
+@dataclass(frozen=True, eq=False)
+class Distinct:
+    """Numbers the distinct rows by their sorted fingerprints. One more number stands for all unseen rows."""
+
+    keys: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.keys) + 1
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return self.numbers(fingerprints(points))
+
+    def numbers(self, keys: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[places] == keys, places, len(self.keys))

@@ -19,7 +19,7 @@ from ivope.ope.shared import Shared
 from ivope.ope.study import Study
 
 MAX_CONTINUOUS_TERMS = 3
-KERNEL_POWER = 4
+KERNEL_POWER = 16
 TIMED_ROWS = 200_000  # under a horizon, rows are repeated up to this many
 MERGED_NUMBERS = 5 * 10**7
 

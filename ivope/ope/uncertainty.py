@@ -73,6 +73,11 @@ class Uncertainty:
         return replace(self, rows=np.zeros(0), starts=np.zeros(0), own=float(np.sqrt(max(variance, 0.0))))
 
 
+def effective_rows(weights: np.ndarray) -> float:
+    """How many evenly weighted rows would say as much as the rows do under these weights."""
+    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
+
+
 def student(count: int) -> float:
     """How much wider than normal an interval must be, when its spread is measured on `count` draws."""
     return float(scipy.special.stdtrit(max(count - 1, 1), 0.975)) / Z

@@ -21,7 +21,7 @@ from ivope.ope.returns import Return
 
 _ESTIMATE = ("value", "raw_value", "low", "high", "status", "flags")
 # Rough seconds for one policy on a log of full length. `model` is free beside `auto`.
-_SECONDS = {"auto": 13.0, "model": 1.0, "deepiv": 10.0, "2sls": 1.0}
+_SECONDS = {"auto": 10.0, "model": 1.0, "deepiv": 10.0, "2sls": 1.0}
 
 
 @dataclass(frozen=True)

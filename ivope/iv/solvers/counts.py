@@ -13,17 +13,14 @@ import scipy.sparse
 
 from ivope.iv.fit import Fit
 from ivope.iv.problem import Points, Problem, Term
-from ivope.numerics.hashing import fingerprints
+from ivope.numerics.hashing import Distinct
 
 MAX_SINGLETON_SHARE = 0.05
 DIRECT_SOLVE_CELLS = 3000
 
 
-@dataclass(frozen=True, eq=False)
-class States:
-    """The distinct points, by sorted fingerprint."""
-
-    keys: np.ndarray
+class States(Distinct):
+    """The distinct points of a finite problem."""
 
     @classmethod
     def of(cls, points: Points) -> "States | None":
@@ -34,16 +31,8 @@ class States:
         labels = (len(keys) <= 64 or values.shape[1] == 1) and (values == np.round(values)).all()
         return cls(keys) if repeats or labels else None
 
-    def index(self, points: np.ndarray) -> np.ndarray:
-        """Each point's number, or `len(keys)` for a point never seen."""
-        return self._numbers(fingerprints(points))
-
     def of_term(self, term: Term) -> np.ndarray:
-        return self._numbers(term.points.fingerprints)
-
-    def _numbers(self, keys: np.ndarray) -> np.ndarray:
-        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[places] == keys, places, len(self.keys))
+        return self.numbers(term.points.fingerprints)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +116,7 @@ class Table:
     def fit(self, solution: np.ndarray, losses: Sequence[float] = (), converged: bool = True) -> Fit:
         values, states = self.problem.level + solution.reshape(-1, self.problem.outputs), self.states
         return Fit(
-            lambda points: values[states.index(points)],
+            lambda points: values[states(points)],
             tuple(losses) or (self.loss(0 * solution), self.loss(solution)),
             self.visits[self.cells] / self.mass[self.cells],
             converged,

@@ -13,8 +13,8 @@ import numpy as np
 
 from ivope.iv import Fit
 from ivope.ope.importance.flow import Flow, PolicyFeatures, in_parts
-from ivope.ope.importance.weights import effective_rows
 from ivope.ope.study import Finding, Study
+from ivope.ope.uncertainty import effective_rows
 
 
 @dataclass(frozen=True)

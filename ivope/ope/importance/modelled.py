@@ -10,6 +10,7 @@ from ivope.ope.importance.choices import Choices
 from ivope.ope.importance.rewards import RewardModel, states, tree_member
 from ivope.ope.study import Study
 from ivope.ope.supervised.folds import convex_weights, held_out
+from ivope.ope.uncertainty import effective_rows
 
 EDGE = 1e-4  # keeps log-odds finite
 MOST_CHANCES = 2_000_000  # rows x actions, up to which the logger's chances are listed
@@ -146,6 +147,6 @@ def ratios_of(study: Study, chosen: np.ndarray, rows: np.ndarray | slice = slice
     width = weights.bandwidth(log.action, choices_of(study).action)
     for factor in 1.5 ** np.arange(4):
         ratio = weights.kernel_ratio(log.action[rows], chosen, logged, factor * width)
-        if weights.effective_rows(ratio) >= len(log) ** 0.6:
+        if effective_rows(ratio) >= len(log) ** 0.6:
             break
     return ratio

@@ -17,7 +17,7 @@ from ivope.ope.importance.optimism import Optimism, optimism
 from ivope.ope.importance.rewards import MeanReward
 from ivope.ope.importance.weighting import starts_differ
 from ivope.ope.study import Finding, Study
-from ivope.ope.uncertainty import Uncertainty, Z, student
+from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, student
 
 LEAST_ROWS = 20
 MODEL_ERROR = 0.8  # that of the shared model's value, over that of the correction, for a policy fitted on the log
@@ -102,7 +102,7 @@ def find(study: Study) -> Finding:
     flags = flags or _weight_flags(found, shares, estimated, bool(cause) or (estimated and not log.n_actions))
     flags += [KNOWS_MORE] * (known.optimism.most == np.inf and (not cause or study.policy.logged_only))
     diagnostics = {
-        "effective_rows": weights.effective_rows(found.weights),
+        "effective_rows": effective_rows(found.weights),
         "mean_weight": float(shares @ known.ratio),
         "estimated_propensities": estimated,
         "reward_model": float(shares @ known.plain.values),
@@ -163,7 +163,7 @@ def _avoided(study: Study, shares: np.ndarray, ratio: np.ndarray) -> float:
 
 def _spread(shares: np.ndarray, model: Modelled, found: Correction, reward: np.ndarray) -> Uncertainty:
     """The sampling error of the doubly robust estimate."""
-    factor = student(int(np.clip(weights.effective_rows(found.weights), 5, 1e6)))
+    factor = student(int(np.clip(effective_rows(found.weights), 5, 1e6)))
     spread = Uncertainty(factor * found.weights * (model.residual - found.whole), np.zeros(0), found.bias)
     return weights.guarded(
         spread, found.weights, model.variance, reward, shares * (model.values - shares @ model.values)
@@ -172,7 +172,7 @@ def _spread(shares: np.ndarray, model: Modelled, found: Correction, reward: np.n
 
 def _weight_flags(found: Correction, shares: np.ndarray, estimated: bool, excused: bool) -> list[str]:
     """A large mean weight is `excused` where a fitted policy, or a rough estimate of a density, accounts for it."""
-    terms, count, rows = shares * found.capped, np.count_nonzero(shares), weights.effective_rows(found.weights)
+    terms, count, rows = shares * found.capped, np.count_nonzero(shares), effective_rows(found.weights)
     if terms.sum() > 1 + max(weights.WEIGHT_TOLERANCE, 4 * float(np.linalg.norm(terms - shares))) and not excused:
         return [weights.mean_weight_flag(float(terms.sum()), estimated)]
     advice = "Log more rows, or log a policy nearer this one."

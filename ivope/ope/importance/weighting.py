@@ -10,7 +10,7 @@ from ivope.ope.data.log import Log
 from ivope.ope.importance import weights
 from ivope.ope.importance.sums import Steps, Sum, per_decision
 from ivope.ope.study import Finding, Study
-from ivope.ope.uncertainty import Uncertainty, Z, student
+from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, student
 
 LEAST_EPISODES = 20
 LEAST_FORESEEN = 2
@@ -136,7 +136,7 @@ def _unknown(found: Sum, steps: Steps, log: Log, ratio: np.ndarray) -> tuple[flo
     """The range of what may be earned once the records stop, or the weight has gathered on a few episodes; and why."""
     count, horizon = int(steps.edges[1]), log.returns.horizon
     # A log seldom holds the long episodes that would weigh most, so their effective number is foreseen from one step's.
-    recorded, kept = np.diff(steps.edges), weights.effective_rows(ratio) / len(ratio)
+    recorded, kept = np.diff(steps.edges), effective_rows(ratio) / len(ratio)
     foreseen = recorded * kept ** np.arange(1, len(steps) + 1)
     thin = (found.effective < min(LEAST_EPISODES, count / 4)) | (foreseen < np.minimum(LEAST_FORESEEN, recorded / 4))
     step = int(thin.argmax()) if thin.any() else len(steps)

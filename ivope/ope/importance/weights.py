@@ -37,11 +37,6 @@ def kernel_ratio(logged: np.ndarray, chosen: np.ndarray, density: np.ndarray, wi
     return kernel.prod(1) / density
 
 
-def effective_rows(weights: np.ndarray) -> float:
-    """How many evenly weighted rows would say as much."""
-    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
-
-
 def guarded(
     spread: Uncertainty,
     weights: np.ndarray,

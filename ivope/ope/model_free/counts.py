@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
-from ivope.numerics.hashing import fingerprints
+from ivope.numerics.hashing import Distinct, fingerprints
 from ivope.ope.data.log import Log
 from ivope.ope.model_free.projection import Projection, discount, times
 
@@ -16,19 +16,13 @@ FEW_ROWS = 40  # a cell with more is left to its own residuals
 
 
 @dataclass(frozen=True, eq=False)
-class States:
-    """The distinct values of some `columns`, by sorted fingerprint. One more state stands for all unseen ones."""
+class States(Distinct):
+    """The distinct values of some `columns`."""
 
     columns: np.ndarray
-    keys: np.ndarray
 
-    def __len__(self) -> int:
-        return len(self.keys) + 1
-
-    def __call__(self, obs: np.ndarray) -> np.ndarray:
-        keys = fingerprints(obs[:, self.columns])
-        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[places] == keys, places, len(self.keys))
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return super().__call__(points[:, self.columns])
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +48,7 @@ class Counts:
         labels = (len(keys) <= 64 or values.shape[1] == 1 + log.layout.clock) and (values == np.round(values)).all()
         if not (recur or labels or insist) or len(keys) * log.n_actions > MAX_CELLS:
             return None
-        states = States(columns, keys)
+        states = States(keys, columns)
         following, start = states(log.next_obs), states(log.start_obs)
         if not insist and max(np.mean(following == len(keys)), np.mean(start == len(keys))) > 0.5:
             return None

@@ -12,17 +12,13 @@ from ivope.numerics.compiled import side_by_side
 from ivope.ope.model_free.inputs import Inputs, View
 from ivope.ope.model_free.projection import Projection, times
 from ivope.ope.returns import Return
+from ivope.ope.uncertainty import effective_rows
 
 ROWS_PER_FEATURE = 25
 MOST_FEATURES = 260
 MOST_NUMBERS = 3 * 10**7
 RIDGE = 0.3  # on one row
 CLIP = 6.0
-
-
-def effective_rows(weights: np.ndarray) -> float:
-    """How many evenly weighted rows would say as much as the rows do under these weights."""
-    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,8 +14,9 @@ from ivope.ope.data.log import Log
 from ivope.ope.model_free.forest import Forest, grow
 from ivope.ope.model_free.inputs import Inputs, View
 from ivope.ope.model_free.projection import Projection, Values, discount, stage_edges, times
-from ivope.ope.model_free.smooth import MOST_FEATURES, ROWS_PER_FEATURE, Basis, effective_rows, smooth_projection
+from ivope.ope.model_free.smooth import MOST_FEATURES, ROWS_PER_FEATURE, Basis, smooth_projection
 from ivope.ope.study import Study
+from ivope.ope.uncertainty import effective_rows
 
 MOST_ROWS = 200_000
 PILOT_TREES, TREES = 8, 20

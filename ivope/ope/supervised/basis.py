@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ivope.numerics.hashing import fingerprints
+from ivope.numerics.hashing import Distinct, fingerprints
 
 CLIP = 6.0  # standard deviations
 MOST_LEVELS = 64  # of one column; trees see the rarer ones
@@ -106,22 +106,10 @@ def _bumps(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return np.exp(-squares / max(float(centres.var(0).sum()), 1e-6))
 
 
-@dataclass(frozen=True, eq=False)
-class Cells:
+class Cells(Distinct):
     """The distinct states of a log in which states recur."""
-
-    keys: np.ndarray
 
     @classmethod
     def of(cls, x: np.ndarray) -> "Cells | None":
         keys = np.unique(fingerprints(x))
         return cls(keys) if len(keys) <= len(x) / 4 else None
-
-    def __len__(self) -> int:
-        """One more than the distinct states: the last cell holds all others."""
-        return len(self.keys) + 1
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        keys = fingerprints(x)
-        place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[place] == keys, place, len(self.keys))

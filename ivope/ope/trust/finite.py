@@ -7,13 +7,12 @@ import numpy as np
 from ivope.iv import Fit
 from ivope.ope.model_free.counts import Counts
 from ivope.ope.model_free.projection import stage_edges, times
-from ivope.ope.model_free.smooth import effective_rows
 from ivope.ope.study import Finding, Study
 from ivope.ope.tails import reach
 from ivope.ope.trust import flags, markov
 from ivope.ope.trust.optimism import PRIOR_ROWS, Advantages
 from ivope.ope.trust.support import Coverage
-from ivope.ope.uncertainty import Uncertainty, Z, start_influence
+from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, start_influence
 
 # An action is missing from a state by chance if fewer rows than this were to be expected.
 EXPECTED_ROWS = 3.0

@@ -12,7 +12,6 @@ import numpy as np
 from ivope import progress
 from ivope.iv import Fit
 from ivope.numerics.background import Job
-from ivope.ope.model_free.smooth import effective_rows
 from ivope.ope.model_free.solve import ModelFree
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.tails import reach
@@ -20,7 +19,7 @@ from ivope.ope.trust import flags, markov, optimism
 from ivope.ope.trust.model_check import ModelCheck, member_values, rollouts_of
 from ivope.ope.trust.routes import Route, beyond_noise, mixed
 from ivope.ope.trust.support import Coverage, coverage, logged_visits
-from ivope.ope.uncertainty import Uncertainty, Z, start_influence
+from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, start_influence
 
 ALONE = "the policy is known only at logged states, so the value comes from the logged rows alone."
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
