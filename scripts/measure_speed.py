@@ -70,7 +70,9 @@ def peer(args, task, policy, steps=PEER_STEPS):
 def peer_value(args, task, policy):
     """Kept, as a robot's twelve runs take twenty minutes."""
     name = f"peer/{fingerprint(task, args.seed, policy, PEER_STEPS)}.json"
-    return json.loads(cached(name, lambda path: path.write_text(json.dumps(peer(args, task, policy)))).read_text())["value"]
+    return json.loads(cached(name, lambda path: path.write_text(json.dumps(peer(args, task, policy)))).read_text())[
+        "value"
+    ]
 
 
 def peers(args):

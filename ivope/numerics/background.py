@@ -32,6 +32,11 @@ def background() -> Iterator[None]:
             pool.shutdown(cancel_futures=True)
 
 
+def is_open() -> bool:
+    """Whether a job made now would start by itself."""
+    return _pool.get() is not None
+
+
 class Job(Generic[T]):
     """`work()`, whose result is the same on whichever thread it runs. It must not draw from the global generators."""
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 import torch
@@ -26,10 +27,13 @@ def kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(loop)(lambda *arguments: compiled()(*arguments))
 
 
-def side_by_side(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """`work` on each item, on as many threads as torch may use. Compiled loops let other threads run."""
+def side_by_side(work: Callable[[Any], T], items: Sequence[Any], all_at_once: bool = False) -> list[T]:
+    """`work` on each item, on as many threads as torch may use. Compiled loops let other threads run.
+
+    A few long items are better run `all_at_once`, so that no core waits for the last.
+    """
     threads = min(torch.get_num_threads(), len(items))
     if threads == 1:
         return list(map(work, items))
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, items))
+    with ThreadPoolExecutor(len(items) if all_at_once else threads) as pool:
+        return [future.result() for future in [pool.submit(copy_context().run, work, item) for item in items]]

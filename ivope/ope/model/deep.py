@@ -13,16 +13,19 @@ from ivope import progress
 from ivope.nn.density import least_squares
 from ivope.nn.ensemble import Rows
 from ivope.nn.optimizers import Soap
-from ivope.numerics.sampling import row_sampler, spread_rows, taken
+from ivope.numerics.compiled import side_by_side
+from ivope.numerics.sampling import generator_for, row_sampler, spread_rows, taken
 from ivope.numerics.threads import threads_for
 
 WIDTHS, WIDE_ROWS = (64, 128), 20_000  # of a network, below and from so many rows
 RATE = 0.012
+APART_BATCH = 1024
 # The residual blocks of each round, and its share of the steps.
 ROUNDS = (2, 0.025), (3, 0.06), (4, 0.18), (5, 0.735)
 PAYING_GAIN = 0.03  # in held-out log-likelihood for each column, which is about the share by which errors fell
 SETTLED_STEPS = 200  # a shorter round need only gain in proportion
-STILL_FALLING = 0.85  # if the last round left less of the squared error, most of it is the model's own and not noise
+STILL_FALLING = 0.9  # if the last round left less of the squared error, most of it is the model's own and not noise
+LEAST_NOISE = 0.5
 CHECK_ROWS = 6000
 LOG_SCALES = -7.0, 3.0
 RESTING_SHARE = 0.3  # a column that is exactly at rest in so many rows has a chance of that, beside its density
@@ -33,6 +36,10 @@ class Hurdle(NamedTuple):
 
     columns: Tensor
     prior: Tensor
+
+    def moved(self, targets: Tensor) -> Tensor:
+        """1 or 0, from targets that are NaN at rest."""
+        return 1.0 - targets.index_select(-1, self.columns).isnan().float()
 
 
 class Outputs(NamedTuple):
@@ -51,9 +58,17 @@ class Outputs(NamedTuple):
         location, log_scale, logit = torch.bmm(hidden, layers[-1]).split((columns, columns, len(hurdle.prior)), 2)
         return cls(location.float(), log_scale.float().clamp(*LOG_SCALES), logit + hurdle.prior)
 
-    def resting_loss(self, targets: Tensor, hurdle: Hurdle) -> Tensor:
-        moved = ~targets[..., hurdle.columns].isnan()
-        return functional.binary_cross_entropy_with_logits(self.logit, moved.float(), reduction="none")
+    @torch.no_grad()
+    def slopes(self, targets: Tensor, hurdle: Hurdle) -> "Outputs":
+        """Of the negative log-likelihood. Autograd would take three times as many passes over these arrays.
+
+        Each Laplace term is weighted by the root of its scale (Seitzer et al. 2022). Otherwise the network calls hard
+        rows, such as a foot's landing, noise, and stops learning them.
+        """
+        error, root = self.location - targets, self.log_scale.mul(0.5).exp_()
+        for_scale = root.sub(error.abs().div_(root)).nan_to_num_(0, 0, 0)
+        for_location = error.nan_to_num_().sign_().div_(root)
+        return Outputs(for_location, for_scale, self.logit.sigmoid() - hurdle.moved(targets))
 
 
 class Round(NamedTuple):
@@ -72,7 +87,6 @@ class Round(NamedTuple):
 
     @classmethod
     def of(cls, layers: list[Tensor], inputs: Tensor, targets: Tensor, hurdle: Hurdle) -> "Round":
-        """A target is NaN where its column was at rest."""
         own = Outputs.of(layers, inputs, hurdle)
         # Member m - 1 was kept from the same rows, unless the log is long enough for that not to matter.
         other = Outputs.of([layer.roll(1, 0) for layer in layers], inputs, hurdle)
@@ -83,7 +97,8 @@ class Round(NamedTuple):
         first, second = one.clamp(-5, 5), two.clamp(-5, 5)
         shared = (2 * (first * second).mean(0) / (first**2 + second**2).mean(0).clamp(min=1e-30)).clamp(0, 1)
         loss = (one.abs().clamp(max=20) + log_scale * moved).mean(0)
-        loss[hurdle.columns] += own.resting_loss(targets, hurdle).mean((0, 1))
+        resting = functional.binary_cross_entropy_with_logits(own.logit, hurdle.moved(targets), reduction="none")
+        loss[hurdle.columns] += resting.mean((0, 1))
         for column in hurdle.columns.tolist():  # rows at rest take the noise of those that moved
             if len(known := one[moved[:, column], column]):
                 filler = known[torch.arange(len(one), device=one.device) % len(known)]
@@ -100,7 +115,8 @@ class DeepChange:
 
     Attributes:
         networks: the layers of a round, and a mask of the columns for which it was the best. Other columns are linear.
-        improving: whether more training would have cut the errors further.
+        improving: whether more training would have cut the errors further. How much of them acts as noise is then
+            unknown, so members draw different shares, and their disagreement shows how much a value depends on it.
     """
 
     linear: Tensor
@@ -112,7 +128,7 @@ class DeepChange:
 
     @classmethod
     def fit(cls, rows: Rows, resolution: Tensor, steps: int, batch: int, generator: torch.Generator) -> "DeepChange":
-        """`resolution` is, for each column, a difference too small to matter."""
+        """`resolution` is, for each column, a difference too small to matter. The targets are overwritten."""
         inputs = functional.pad(rows.inputs, (0, 1), value=1.0)
         linear, at_rest = least_squares(inputs, rows.targets), rows.targets == 0
         share = at_rest.sum(0) / len(at_rest)
@@ -123,7 +139,7 @@ class DeepChange:
             first = 0 if moved.sum() > 20 * inputs.shape[1] else -1  # few rows give only a mean
             linear[:, column] = 0
             linear[first:, column] = least_squares(inputs[moved, first:], rows.targets[moved, column, None])[:, 0]
-        targets = (rows.targets - inputs @ linear).masked_fill_(at_rest, math.nan)
+        targets = rows.targets.addmm_(inputs, linear, alpha=-1).masked_fill_(at_rest, math.nan)
         size = torch.maximum(targets.abs().nanmean(0), resolution).clamp(min=1e-20)
         rounds = _grow(replace(rows, inputs=inputs, targets=targets.div_(size)), hurdle, steps, batch, generator)
 
@@ -131,7 +147,7 @@ class DeepChange:
         loss, error, noise = map(torch.stack, judged)
         best, columns = loss.argmin(0), torch.arange(len(size), device=size.device)
         left = (error[-1] / error[-2].clamp(min=1e-30)).square()
-        improving = bool(left.mul(1 - share).sum() < STILL_FALLING * (1 - share).sum())
+        improving = bool(left[share <= share.min() + RESTING_SHARE].median() < STILL_FALLING)
         networks = [(own.layers, best == index) for index, own in enumerate(rounds) if index and (best == index).any()]
         return cls(linear, size, hurdle, networks, noise[best, :, columns].T.contiguous(), improving)
 
@@ -139,6 +155,8 @@ class DeepChange:
         """`[members, n, inputs]` to `[members, n, columns]`."""
         inputs = functional.pad(inputs, (0, 1), value=1.0)
         noise = self.noise[torch.randint(len(self.noise), inputs.shape[:2], generator=generator, device=inputs.device)]
+        if self.improving:
+            noise *= torch.linspace(1, LEAST_NOISE, len(noise), device=noise.device)[:, None, None]
         logit, resting = self.hurdle.prior, self.hurdle.columns
         for layers, columns in self.networks:
             own = Outputs.of(layers, inputs, self.hurdle)
@@ -154,7 +172,14 @@ class DeepChange:
 def _grow(rows: Rows, hurdle: Hurdle, steps: int, batch: int, generator: torch.Generator) -> list[Round]:
     """Rounds, each deeper and longer than the last, until one does not pay. The first predicts nothing."""
     held = [rows.held_out(member) for member in range(rows.members)]
-    draws = [row_sampler(rows.weight * (~mask | mask.all()) + 1e-30, generator) for mask in held]
+    seeds = torch.randint(2**62, (rows.members,), generator=generator, device=generator.device).tolist()
+    draws = [
+        row_sampler(rows.weight * (~mask | mask.all()) + 1e-30, generator_for(seed, generator.device))
+        for mask, seed in zip(held, seeds, strict=True)
+    ]
+    # Large members train on a thread each, since torch's own threads take too long to wake for each operation.
+    apart = batch >= APART_BATCH and rows.inputs.is_cpu
+    groups = [slice(member, member + 1) for member in range(rows.members)] if apart else [slice(None)]
     checks = [((own := rows.fold == member) | ~own.any()).nonzero()[:, 0] for member in range(rows.members)]
     count = min(CHECK_ROWS, *map(len, checks))
     check = torch.stack([own[spread_rows(len(own), count)] for own in checks])
@@ -170,7 +195,8 @@ def _grow(rows: Rows, hurdle: Hurdle, steps: int, batch: int, generator: torch.G
     for index, (blocks, share) in enumerate(ROUNDS):
         added = [layer(width, width, 0.1 if index else 0.5) for _ in range(blocks + 2 - len(layers))]
         layers, length = [own.clone() for own in (*layers[:-1], *added, layers[-1])], max(2, round(steps * share))
-        _train(layers, rows, hurdle, draws, length, batch)
+        jobs = [([own[group] for own in layers], rows, hurdle, draws[group], length, batch) for group in groups]
+        side_by_side(lambda job: _train(*job), jobs, all_at_once=True)
         least = torch.stack([own.loss for own in rounds]).amin(0)
         rounds.append(Round.of(layers, rows.inputs[check], rows.targets[check], hurdle))
         if index and not (least - rounds[-1].loss).clamp(min=0).mean() > PAYING_GAIN * min(1, length / SETTLED_STEPS):
@@ -181,27 +207,18 @@ def _grow(rows: Rows, hurdle: Hurdle, steps: int, batch: int, generator: torch.G
 def _train(
     layers: list[Tensor], rows: Rows, hurdle: Hurdle, draws: list[Callable[[int], Tensor]], steps: int, batch: int
 ) -> None:
-    """Steps on the Laplace likelihood, in place.
-
-    Each term is weighted by the root of its scale (Seitzer et al. 2022). Otherwise the network calls hard rows, such
-    as a foot's landing, noise, and stops learning them.
-    """
+    """Steps on the likelihood, in place."""
     precision = torch.bfloat16 if _has_bfloat16(rows.inputs.device) else torch.float32
-    optimizer = Soap([layer.requires_grad_() for layer in layers], RATE, steps, refresh=100, precision=precision)
+    layers = [layer.detach().requires_grad_() for layer in layers]
+    optimizer = Soap(layers, RATE, steps, refresh=100, precision=precision)
     waiting: list[Tensor] = []
-    with threads_for(len(layers[0]) * batch * layers[1][0].numel()):
+    with threads_for(0):
         for _ in progress.steps("learning the transitions", steps):
             waiting = waiting or list(torch.stack([draw(64 * batch) for draw in draws]).split(batch, 1))
             index = waiting.pop()
             inputs, targets = taken(rows.inputs, index), taken(rows.targets, index)
             own = Outputs.of([layer.to(precision) for layer in layers], inputs.to(precision), hurdle)
-            loss = (targets.nan_to_num() - own.location).abs() * (-own.log_scale).exp() + own.log_scale
-            loss = loss * (own.log_scale.detach() / 2).exp()
-            if len(hurdle.prior):
-                loss = torch.cat([loss * ~targets.isnan(), own.resting_loss(targets, hurdle)], 2)
-            optimizer.descend(loss.mean())
-    for layer in layers:
-        layer.requires_grad_(False)
+            optimizer.step(torch.autograd.grad(own, layers, own.slopes(targets, hurdle)))
 
 
 def _has_bfloat16(device: torch.device) -> bool:

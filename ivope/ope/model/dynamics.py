@@ -127,6 +127,7 @@ class Dynamics:
         return isinstance(self.transition.change, DeepChange) and self.transition.change.improving
 
     @torch.no_grad()
+    @threads_for(0)
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:
         """One step from flat observations. The rows are dealt to the members in equal, consecutive parts."""
         parts = [self.actions(action), *(states(obs) for states in self.states)]

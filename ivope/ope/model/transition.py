@@ -91,6 +91,7 @@ class Transition:
                 rows = replace(rows, inputs=torch.cat([rows.inputs, choices.features(*codes)], 1))
             rows = _off_atoms(rows, atoms.covered(events, columns), generator)
             resolution = floats(ROUNDING * np.abs(now).max(0), device)
+            del now, then
             if deep:
                 change = DeepChange.fit(rows, resolution, *deep, generator)
             else:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ivope.errors import InputError
-from ivope.numerics.background import THREADS
+from ivope.numerics import background
 from ivope.ope.importance import one_step
 from ivope.ope.model_free.counts import Counts
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.trust import flags
 from ivope.ope.trust.finite import counts_of, finite_finding
-from ivope.ope.trust.reference import begin_reference, reference
+from ivope.ope.trust.reference import LARGE_LOG, begin_reference, reference
 from ivope.ope.uncertainty import Uncertainty
 
 # Past this many steps of an episode in cells that the log lacks, states that are amounts are better interpolated.
@@ -37,15 +37,15 @@ def best_supported(study: Study, doubt: float = DOUBT) -> Finding:
     return flags.with_flag(finding, flags.disagreement(finding.diagnostics), study.log)
 
 
-def begin(study: Study | None) -> None:
+def begin(study: Study) -> None:
     """Starts the slow parts of the evidence on this policy and the next few, to run beside the caller's own work."""
-    for _ in range(1 + THREADS):
-        if study is None:
-            break
+    queue, ahead = [study], background.is_open() * (background.THREADS if study.log.obs.size < LARGE_LOG else 1)
+    while len(queue) <= ahead and queue[-1].following:
+        queue.append(queue[-1].following)
+    for own in queue:
         with suppress(Exception):  # it is raised again when that policy's turn comes
-            if not (_is_bandit(study) or _is_settled_by_counts(study)):
-                begin_reference(study)
-        study = study.following
+            if not (_is_bandit(own) or _is_settled_by_counts(own)):
+                begin_reference(own)
 
 
 def _is_bandit(study: Study) -> bool:

@@ -21,6 +21,8 @@ from ivope.ope.trust.routes import Route, beyond_noise, mixed
 from ivope.ope.trust.support import Coverage, coverage, logged_visits
 from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, start_influence
 
+LARGE_LOG = 10**7  # numbers, from which fits take too much memory to run many at once
+
 ALONE = "the policy is known only at logged states, so the value comes from the logged rows alone."
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
 
@@ -30,7 +32,7 @@ def begin_reference(study: Study) -> None:
     if Evidence not in study.kept:
         importlib.import_module("sklearn.tree")  # threads that import one package at once can see it half made
         if not study.policy.logged_only:
-            study.whole.begin_dynamics()
+            (study.whole.dynamics if study.log.obs.size >= LARGE_LOG else study.whole.begin_dynamics)()
         study.once(ModelFree, lambda: Job(ModelFree.posed(study.about(Question()))))
 
 
