@@ -72,11 +72,6 @@ def against_log(result: ivope.Result) -> ivope.Result:
     return replace(result, baseline=None, estimates=[row for row in result.estimates if row.policy != "0"])
 
 
-def passes_uncorrected(result: ivope.Result) -> bool:
-    gains = (result.difference(row.policy, result.baseline) for row in result.candidates if row.status == "ok")
-    return any(gain and gain.low is not None and gain.low > 0 for gain in gains)
-
-
 def measure(name: str, logs: int, better_logs: int) -> Iterator[str]:
     design = DESIGNS[name]
     equal = design.results(0.0, range(logs))
@@ -86,9 +81,9 @@ def measure(name: str, logs: int, better_logs: int) -> Iterator[str]:
         gains = [result.difference(row.policy, result.baseline) for result in null for row in result.candidates]
         error, actual = np.sqrt(np.mean(np.square([(gain.standard_error, gain.value) for gain in gains]), 0))
         better = map(view, design.results(6 * error / share / (design.horizon or 1), range(logs, logs + better_logs)))
-        passes, uncorrected = sum(result.better for result in null), sum(map(passes_uncorrected, null))
+        passes = sum(result.better for result in null)
         found = sum("1" in result.passed for result in better)
-        counts = f"{passes} of {logs} | {uncorrected} | {found} of {better_logs}"
+        counts = f"{passes} of {logs} | {found} of {better_logs}"
         yield f"| {name} | {baseline} | {counts} | {error:.2g} | {actual:.2g} |"
 
 
@@ -98,8 +93,8 @@ def main() -> None:
     parser.add_argument("--logs", type=int, default=200, help="with no better candidate")
     parser.add_argument("--better-logs", type=int, default=200, help="with one")
     args = parser.parse_args()
-    print("| log | baseline | none better: passes | with no allowance | one better: passes | standard error | actual |")
-    print("| --- " * 7 + "|")
+    print("| log | baseline | none better: passes | one better: passes | standard error | actual |")
+    print("| --- " * 6 + "|")
     for name in args.designs or DESIGNS:
         for line in measure(name, args.logs, args.better_logs):
             print(line, flush=True)

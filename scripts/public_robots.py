@@ -14,7 +14,7 @@ from ivope.bench.cache import fingerprint
 from ivope.bench.grid.accuracy import Choice, PolicyCell, Setting
 from ivope.bench.robots.cases import ROWS, robot_case
 from ivope.ope.returns import Return
-from ivope.report.scores import frame_of, robot_tables
+from ivope.report.scores import Table, frame_of, robot_tables
 
 ALGORITHMS = "sac", "tqc", "ppo", "trpo", "a2c"
 
@@ -38,4 +38,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     settings = [Public(f"{robot}-v4", "checkpoints", ROWS, 0, folder=args.folder) for robot in args.robots]
     rows = [row for setting in settings for row in PolicyCell(setting, Choice("auto")).measure("auto")]
-    print(robot_tables(frame_of(rows))[0].markdown())
+    print(
+        Table(
+            "auto", robot_tables(frame_of(rows))[0].frame.loc["auto"].drop(index="mean", columns="seconds")
+        ).markdown()
+    )

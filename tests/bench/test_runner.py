@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from ivope import InputError, progress
-from ivope.bench import cache
 from ivope.bench.grid import accuracy, cell, runner
 from ivope.bench.grid.axes import Grid
 from ivope.bench.grid.benchmark import benchmark
@@ -79,9 +78,9 @@ def test_a_worker_with_other_code_is_refused(squares):
 def test_the_key_follows_the_device_the_libraries_and_the_agents(tmp_path, monkeypatch):
     (one,) = cells_of(Grid.of({"tasks": "catch", "estimators": "kiv"}))
     for name in ("agents", "envs"):
-        shutil.copytree(cache.data_folder(name), tmp_path / name)
+        shutil.copytree(files.data_folder(name), tmp_path / name)
     keys = [one.key("cpu"), one.key("cuda:0")]
-    monkeypatch.setattr(cache, "data_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr(files, "data_folder", lambda name: tmp_path / name)
     monkeypatch.setattr(cell, "source_digest", cell.source_digest.__wrapped__)
     (tmp_path / "agents/catch/near_0.0.safetensors").write_bytes(b"")
     keys.append(one.key("cpu"))

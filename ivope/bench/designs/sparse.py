@@ -1,4 +1,9 @@
-"""Synthetic sparse IV problems, after Jebara and Rostykus (2017, section 5). docs/sparse.md gives the constants."""
+"""Synthetic sparse IV problems, after Jebara and Rostykus (2017, section 5).
+
+The noise of `as-printed` is the paper's, which holds the instruments. That of `valid` and `million-columns` is the part
+of x that z does not explain, and that of `advertising` the odd-numbered ones among five random treatments, each plus a
+standard normal.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
