@@ -1,7 +1,7 @@
 """Writes the manual's tables of figures from the result files in docs/data.
 
-A table follows a line `<!-- table: NAME -->`. NAME is a key of `TABLES`, or NAME.txt is what a measuring script printed,
-and `NAME 2` is its second table.
+A table follows a line `<!-- table: NAME -->`. NAME is a key of `TABLES`, or else NAME.txt is what a measuring script
+printed, and `NAME 2` is its second table.
 """
 
 import json

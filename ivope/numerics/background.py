@@ -46,9 +46,9 @@ class Job(Generic[T]):
             self._future = found[0].submit(copy_context().run, _run, work, found[1], torch.get_num_threads())
 
     def result(self) -> T:
-        """Waits for the work, or does it here if no thread has. Ask only once."""
+        """Waits for the work, or does it here if no thread was given it or could finish it. Ask only once."""
         future, self._future = self._future, None
-        if future and not future.cancel():
+        if future:
             with suppress(CancelledError):
                 return future.result()
         return self._work()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ivope import InputError, progress
+from ivope import InputError, files, progress
 from ivope.bench.grid import accuracy, cell, runner
 from ivope.bench.grid.axes import Grid
 from ivope.bench.grid.benchmark import benchmark
