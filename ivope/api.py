@@ -48,7 +48,7 @@ def evaluate(
     """
     executor = checked_executor(executor)
     methods, seed, returns = methods_named(estimator), checked_seed(seed), Return.of(gamma, horizon)
-    (checked_name if executor else device_named)(device)
+    (device_named if executor is None else checked_name)(device)
     with isolated(seed):
         return run(prepare(data), checked_policies(policies), methods, returns, seed, str(device), executor)
 

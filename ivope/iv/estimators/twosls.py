@@ -18,6 +18,7 @@ from ivope.iv.solvers.two_stage import Moments, class_chunks, solve
 from ivope.iv.sparse import blocks as kernels
 from ivope.iv.sparse.blocks import Blocks
 from ivope.numerics.compiled import side_by_side
+from ivope.numerics.threads import threads_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,7 @@ def _whitened(table: Tensor, whitening: Tensor) -> Tensor:
 def _moments(scaled: Scaled, sparse: SparseProblem) -> Moments:
     z, left = sparse.z.terms[0], sparse.z.whitening
 
+    @threads_for(0)  # or a new thread would take whatever count another had last set
     def block(terms: list[Blocks], right: Tensor, rows: Tensor) -> Tensor:
         outputs, width = terms[0].coefficients.shape[1], right.shape[1]
         total = left.new_zeros(len(left), len(right), left.shape[1], outputs * width)
