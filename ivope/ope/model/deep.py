@@ -24,8 +24,7 @@ APART_BATCH = 1024
 ROUNDS = (2, 0.025), (3, 0.06), (4, 0.18), (5, 0.735)
 PAYING_GAIN = 0.03  # in held-out log-likelihood for each column, which is about the share by which errors fell
 SETTLED_STEPS = 200  # a shorter round need only gain in proportion
-STILL_FALLING = 0.9  # if the last round left less of the squared error, most of it is the model's own and not noise
-LEAST_NOISE = 0.5
+OWN_ERROR_LEFT = 0.85  # a round leaves at most this share of the model's own squared error, and all of the real noise
 CHECK_ROWS = 6000
 LOG_SCALES = -7.0, 3.0
 RESTING_SHARE = 0.3  # a column that is exactly at rest in so many rows has a chance of that, beside its density
@@ -115,8 +114,10 @@ class DeepChange:
 
     Attributes:
         networks: the layers of a round, and a mask of the columns for which it was the best. Other columns are linear.
-        improving: whether more training would have cut the errors further. How much of them acts as noise is then
-            unknown, so members draw different shares, and their disagreement shows how much a value depends on it.
+        real: for each column, the least share of its error that can be real noise, given how it still fell. Drawing
+            the rest trips up one robot, and leaving it out flatters another. So members draw from this share to all,
+            and their disagreement shows how much a value depends on it.
+        improving: whether most of the error may be the model's own.
     """
 
     linear: Tensor
@@ -124,6 +125,7 @@ class DeepChange:
     hurdle: Hurdle
     networks: list[tuple[list[Tensor], Tensor]]
     noise: Tensor
+    real: Tensor
     improving: bool
 
     @classmethod
@@ -146,17 +148,17 @@ class DeepChange:
         _, *judged = zip(*rounds, strict=True)
         loss, error, noise = map(torch.stack, judged)
         best, columns = loss.argmin(0), torch.arange(len(size), device=size.device)
-        left = (error[-1] / error[-2].clamp(min=1e-30)).square()
-        improving = bool(left[share <= share.min() + RESTING_SHARE].median() < STILL_FALLING)
+        fall = (error[-2] / error[-1].clamp(min=1e-30)).square()
+        real = ((1 - OWN_ERROR_LEFT * fall) / (1 - OWN_ERROR_LEFT)).clamp(0, 1).where(best == len(rounds) - 1, 1.0)
+        improving = bool(real[share <= share.min() + RESTING_SHARE].median() < 0.5)
         networks = [(own.layers, best == index) for index, own in enumerate(rounds) if index and (best == index).any()]
-        return cls(linear, size, hurdle, networks, noise[best, :, columns].T.contiguous(), improving)
+        return cls(linear, size, hurdle, networks, noise[best, :, columns].T.contiguous(), real.sqrt(), improving)
 
     def draw(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """`[members, n, inputs]` to `[members, n, columns]`."""
         inputs = functional.pad(inputs, (0, 1), value=1.0)
         noise = self.noise[torch.randint(len(self.noise), inputs.shape[:2], generator=generator, device=inputs.device)]
-        if self.improving:
-            noise *= torch.linspace(1, LEAST_NOISE, len(noise), device=noise.device)[:, None, None]
+        noise *= 1 - (1 - self.real) * torch.linspace(0, 1, len(noise), device=noise.device)[:, None, None]
         logit, resting = self.hurdle.prior, self.hurdle.columns
         for layers, columns in self.networks:
             own = Outputs.of(layers, inputs, self.hurdle)

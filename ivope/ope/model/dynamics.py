@@ -126,6 +126,13 @@ class Dynamics:
         """Whether most of its error is its own. Such error is smooth in time, as a hidden state's is."""
         return isinstance(self.transition.change, DeepChange) and self.transition.change.improving
 
+    def with_whole_noise(self) -> "Dynamics":
+        """With every member drawing all of its error, as a test of single steps against the log needs."""
+        if not isinstance(change := self.transition.change, DeepChange):
+            return self
+        whole = replace(change, real=torch.ones_like(change.real))
+        return replace(self, transition=replace(self.transition, change=whole))
+
     @torch.no_grad()
     @threads_for(0)
     def step(self, obs: np.ndarray, action: np.ndarray, generator: torch.Generator) -> Step:

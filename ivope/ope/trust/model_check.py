@@ -90,7 +90,7 @@ class ModelCheck:
 
     @classmethod
     def of(cls, study: Study, free: ModelFree) -> "ModelCheck":
-        log, dynamics, solve = study.log, study.whole.dynamics(), free.final
+        log, dynamics, solve = study.log, study.whole.dynamics().with_whole_noise(), free.final
         backups, fold = Backups(log, study.policy, dynamics, solve.value, study.seed), dynamics.fold[solve.rows]
         parts = [np.flatnonzero(fold == member) for member in range(dynamics.members)]
         parts = [part if len(part) else np.arange(len(fold)) for part in parts]  # a log of a few rows
