@@ -135,7 +135,7 @@ def one_robot(task, rows, seed):
 
 def robot_sizes(args):
     header("ten policies on", "rows", "seconds", "peak GB", "RMSE")
-    for task, rows in ("Ant-v5", 300_000), ("HalfCheetah-v5", 300_000), ("HalfCheetah-v5", 1_000_000):
+    for task, rows in ("HalfCheetah-v5", 300_000), ("HalfCheetah-v5", 1_000_000):
         row(*afresh(one_robot, task, rows, args.seed))
 
 

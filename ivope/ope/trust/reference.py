@@ -97,6 +97,11 @@ class Evidence:
         finding = self._judged(
             finding, question, route, covered, memory, lowest, abs(correction) > (Z + 1) * mix.deviation and share > 0.5
         )
+        if check.backups.dynamics.errs_beyond_noise and finding.uncertainty:
+            # On such dynamics V is rough, so the model-free value and the correction can err together.
+            margin = Z * float(np.hypot(np.std(members, ddof=1), check.rollouts.error[signal]))
+            spread = finding.uncertainty.reaching(finding.value, simulated - margin, simulated + margin)
+            finding = replace(finding, uncertainty=spread)
         if check.rollouts.unfinished > flags.MOST_UNFINISHED and share < 0.9:
             finding = flags.with_flag(finding, flags.ENDLESS, self.study.about(question).log, 1.0)
         return finding
