@@ -67,12 +67,10 @@ def peer(args, task, policy, steps=PEER_STEPS):
     return json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
 
 
-def peer_value(args, task, policy):
+def kept_peer(args, task, policy):
     """Kept, as a robot's twelve runs take twenty minutes."""
     name = f"peer/{fingerprint(task, args.seed, policy, PEER_STEPS)}.json"
-    return json.loads(cached(name, lambda path: path.write_text(json.dumps(peer(args, task, policy)))).read_text())[
-        "value"
-    ]
+    return json.loads(cached(name, lambda path: path.write_text(json.dumps(peer(args, task, policy)))).read_text())
 
 
 def peers(args):
@@ -113,7 +111,9 @@ def robots(args):
             return f"{np.sqrt(np.mean(errors**2)):.2f} in {seconds:.0f} s" + f" ({flagged})" * bool(flagged)
 
         seconds = len(policies) * 20 * peer(args, task, next(iter(policies)), PEER_STEPS // 20)["seconds"]
-        column = {"d3rlpy": cell([peer_value(args, task, name) for name in policies], seconds)}
+        theirs = [kept_peer(args, task, name) for name in policies]
+        seconds = min(seconds, sum(own["seconds"] for own in theirs))  # on wide rows its threads can stall each other
+        column = {"d3rlpy": cell([own["value"] for own in theirs], seconds)}
         rows = ivope.evaluate(case.data, policies, estimator=["auto", *FIVE]).estimates
         for name in ["auto", *FIVE]:
             own = [one for one in rows if one.estimator == name]

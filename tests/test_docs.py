@@ -1,13 +1,12 @@
 import dataclasses
-import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 import ivope
 from ivope.ope.evaluators.names import METHODS
-from ivope.report.scores import tables_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -28,38 +27,27 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
 
 
 @pytest.mark.parametrize(
     "name", sorted(set(METHODS) - {"auto", "tabular", "agmm", "ips", "snips", "dr", "wis", "wdr", "dice"})
 )
 def test_each_estimators_page_gives_its_defaults(name):
-    documented = {}
-    for settings, values in re.findall(
-        r"^\| (`.*?`) \| (.*?) \|", (ROOT / f"docs/estimators/{name}.md").read_text(), re.M
-    ):
-        documented |= zip(re.findall(r"\w+", settings), map(setting, values.split(", ")), strict=True)
-    assert documented == dataclasses.asdict(METHODS[name]())
+    (call,) = re.findall(r"`(ivope\.\w+\(\w+=.*?\))`", (ROOT / f"docs/estimators/{name}.md").read_text(), re.DOTALL)
+    assert eval(call) == METHODS[name]()
+    assert set(re.findall(r"(\w+)=", call)) == {field.name for field in dataclasses.fields(METHODS[name])}
 
 
-def setting(text):
-    return None if text == "None" else text if text.isalpha() else float(text)
-
-
-@pytest.mark.parametrize(
-    ("page", "results", "suite"),
-    [
-        ("benchmarks.md", ["near-auto", "near"], "near"),
-        ("benchmarks.md", ["episodes"], "episodes"),
-        ("families.md", ["families-set-aside", "families-tuning"], "families"),
-    ],
-)
-def test_published_tables_are_those_of_the_result_files(page, results, suite):
-    rows = [row for name in results for row in json.loads((ROOT / f"docs/data/{name}.json").read_text())["rows"]]
-    first = tables_of(rows, suite)[0].markdown()
-    assert first[first.index("|") :].strip() in (ROOT / "docs" / page).read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_of_figures_are_those_of_the_result_files(page):
+    text = page.read_text(encoding="utf-8")
+    assert runpy.run_path(str(ROOT / "scripts/doc_tables.py"))["with_tables"](text) == text
 
 
 def test_the_reference_lists_every_public_name():
