@@ -33,7 +33,7 @@ def headlines():
     aside = suite("families", "families-set-aside").loc["auto", "set_aside"]
     faster = {line.split("|")[1].strip(): line.split("|")[3].strip() for line in printed("speed-peers").splitlines()}
     rows = {
-        "[The card's tasks](docs/benchmarks.md): error on catch, mountain car, cartpole": (
+        "[Error near the logging policy](docs/benchmarks.md): catch, mountain car, greedy cartpole": (
             ", ".join(f"{near[task]:.2g}" for task in ("catch", "mountain_car", "cartpole")),
             "0.011, 2.2, 0.37",
         ),
@@ -45,7 +45,7 @@ def headlines():
             f"{aside.RMSE:.2f}, {aside['ok that hold']}",
             "",
         ),
-        "[Times as fast as d3rlpy's FQE](docs/performance.md), for 1 and 20 policies": (
+        "[Times as fast as d3rlpy's FQE](docs/performance.md), on mountain car: 1 and 20 policies": (
             f"{faster['`auto`']}, {faster['`auto`, 20 policies']}",
             "",
         ),
