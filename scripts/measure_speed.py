@@ -23,7 +23,7 @@ from drifting import drifting_log
 import ivope
 from ivope.bench.cache import cached, fingerprint
 from ivope.bench.regimes import load_cases
-from ivope.bench.robots.cases import ROBOTS, load_robot
+from ivope.bench.robots.cases import USUAL, load_robot
 from ivope.bench.scoring import FIVE
 
 HERE = Path(__file__).parent
@@ -101,7 +101,7 @@ def peers(args):
 def robots(args):
     """The first, middle and last greedy checkpoints. A named estimator's time includes `auto`'s, which is its check."""
     columns = {}
-    for task in args.task or ROBOTS:
+    for task in args.task or USUAL:
         case = load_robot(task, seed=args.seed)
         policies = {name: act for name, act in case.policies.items() if name.endswith("noise 0")}
         policies, spread = dict(list(policies.items())[::2]), np.ptp(list(case.truth.values()))

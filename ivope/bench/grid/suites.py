@@ -90,7 +90,7 @@ def _families(grid: Grid) -> Iterator[Cell]:
 
 def _robots(grid: Grid) -> Iterator[Cell]:
     for name, rows, seed in product(robots.ROBOTS, grid.rows or [robots.ROWS], grid.seeds_or(1)):
-        if name in (grid.tasks or [name]):
+        if name in (grid.tasks or robots.USUAL):
             yield from _cells(grid, Setting(name, "checkpoints", rows, seed, None, grid.gamma, grid.horizon), ["auto"])
 
 
