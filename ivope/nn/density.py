@@ -1,6 +1,7 @@
 """A conditional density: a linear prediction, plus a mixture from each of several networks."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,8 +11,10 @@ from ivope.nn.ensemble import Rows, train
 from ivope.nn.mixture import Mixture, settled_logits, straighten_jumps
 from ivope.nn.networks import Networks, affine
 from ivope.numerics.chunks import chunks, in_chunks
+from ivope.numerics.compiled import side_by_side
 from ivope.numerics.kmeans import k_means
-from ivope.numerics.sampling import spread_rows
+from ivope.numerics.sampling import spawned, spread_rows
+from ivope.numerics.threads import threads_for
 from ivope.numerics.whitening import MAX_DIMENSIONS
 
 SETTLING_ROWS = 200_000
@@ -53,9 +56,9 @@ class Density:
         """
         sample = spread_rows(len(rows.inputs), min(50_000, 2**23 // rows.targets.shape[1]))
         linear = least_squares(functional.pad(rows.inputs[sample], (1, 0), value=1.0), rows.targets[sample])
-        residual = rows.targets - _trend(linear, rows.inputs)
-        encoder, basis = _leading_axes(residual[sample], resolution)
-        rows = replace(rows, targets=residual @ encoder)
+        rows = replace(rows, targets=rows.targets - _trend(linear, rows.inputs))
+        encoder, basis = _leading_axes(rows.targets[sample], resolution)
+        rows = replace(rows, targets=rows.targets @ encoder)
 
         means = Networks.new(members, (rows.inputs.shape[1], *hidden, len(basis)), generator)
         means = train(means, _distance, rows, f"{label}: means", steps // 4, generator, in_rounds=in_rounds)
@@ -81,9 +84,9 @@ class Density:
             rate=0.005,
             in_rounds=in_rounds,
         )
-        skips, residuals = zip(
-            *(_finish(networks, member, mixture, rows, generator) for member in range(members)), strict=True
-        )
+        finish = partial(_finish, networks, mixture, rows, spawned(generator, members))
+        at_once = 2 if linear.is_cpu and len(rows.fold) <= 2 * SETTLING_ROWS else 1  # a long log leaves little memory
+        skips, residuals = zip(*side_by_side(finish, range(members), at_once), strict=True)
         return cls(networks, torch.stack(skips), torch.stack(residuals), mixture, linear, basis)
 
     def draw(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
@@ -110,8 +113,9 @@ def least_squares(inputs: Tensor, targets: Tensor) -> Tensor:
     return torch.cholesky_solve(products, torch.linalg.cholesky(gram)).float()
 
 
+@threads_for(0)
 def _finish(
-    networks: Networks, member: int, mixture: Mixture, rows: Rows, generator: torch.Generator
+    networks: Networks, mixture: Mixture, rows: Rows, streams: list[torch.Generator], member: int
 ) -> tuple[Tensor, Tensor]:
     """Refits a member's last layer on all its rows, in place, and returns its skip layer and its residuals."""
     last = networks.layers[-1][member]
@@ -128,7 +132,7 @@ def _finish(
     logits.copy_(settled_logits(logits.clone(), hidden, misfits.T.contiguous(), rows.weight[own]))
     some = spread_rows(len(own), 30_000)
     outputs = hidden[some] @ last + inputs[some] @ skip
-    return skip, mixture.residuals(outputs, targets[some], rows.weight[own][some], generator)
+    return skip, mixture.residuals(outputs, targets[some], rows.weight[own][some], streams[member])
 
 
 def _leading_axes(residual: Tensor, resolution: Tensor) -> tuple[Tensor, Tensor]:

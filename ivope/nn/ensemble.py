@@ -11,6 +11,7 @@ from ivope import progress
 from ivope.nn.networks import Networks
 from ivope.nn.optimizers import Soap
 from ivope.numerics.sampling import row_sampler, taken
+from ivope.numerics.threads import threads_for
 
 FOLDS = 6
 CHECKS = 12
@@ -44,7 +45,7 @@ class Rows:
 
     def held_out(self, member: int) -> Tensor:
         """Fold `member` and those after it."""
-        return (self.fold - member) % FOLDS < self.kept_from
+        return (self.fold.char() - member) % FOLDS < self.kept_from
 
     def take(self, rows: np.ndarray) -> "Rows":
         """Some of the rows, unboosted, by a mask or by their numbers in order."""
@@ -58,6 +59,7 @@ def folds(n: int, generator: torch.Generator, count: int = FOLDS) -> Tensor:
     return torch.randperm(n, generator=generator, device=generator.device) % count
 
 
+@threads_for(0)
 def train(
     networks: Networks,
     loss: Loss,
@@ -91,8 +93,8 @@ def train(
     def losses(networks: Networks, loss: Loss, inputs: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
         return loss(networks(inputs), targets) * weight
 
-    training = sampler([~rows.held_out(member) for member in range(members)])
     held_out = sampler([rows.held_out(member) for member in range(members)])(CHECK_ROWS)
+    training = sampler([~rows.held_out(member) for member in range(members)])
     best = networks.copy()
     waiting: list[tuple[Tensor, ...]] = []
     with torch.no_grad():

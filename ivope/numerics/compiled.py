@@ -27,13 +27,13 @@ def kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(loop)(lambda *arguments: compiled()(*arguments))
 
 
-def side_by_side(work: Callable[[Any], T], items: Sequence[Any], all_at_once: bool = False) -> list[T]:
+def side_by_side(work: Callable[[Any], T], items: Sequence[Any], at_once: int | None = None) -> list[T]:
     """`work` on each item, on as many threads as torch may use. Compiled loops let other threads run.
 
-    A few long items are better run `all_at_once`, so that no core waits for the last.
+    If that is several, `at_once` overrides it: large items take memory, and a few long ones leave a core waiting.
     """
     threads = min(torch.get_num_threads(), len(items))
-    if threads == 1:
+    if threads == 1 or at_once == 1:
         return list(map(work, items))
-    with ThreadPoolExecutor(len(items) if all_at_once else threads) as pool:
+    with ThreadPoolExecutor(at_once or threads) as pool:
         return [future.result() for future in [pool.submit(copy_context().run, work, item) for item in items]]

@@ -11,6 +11,12 @@ def generator_for(seed: int, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
 
 
+def spawned(generator: torch.Generator, count: int) -> list[torch.Generator]:
+    """Independent generators, so that work on several threads draws the same in any order."""
+    seeds = torch.randint(2**62, (count,), generator=generator, device=generator.device).tolist()
+    return [generator_for(seed, generator.device) for seed in seeds]
+
+
 def spread_rows(n: int, most: int) -> np.ndarray:
     """At most `most` row numbers, in order. They are scattered, so that periodic logs do not alias."""
     return np.arange(n) if n <= most else np.sort(np.random.default_rng(0).choice(n, most, replace=False))

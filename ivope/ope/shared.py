@@ -39,14 +39,18 @@ class Shared:
         """The model of the logging policy."""
         return self.known_behaviour or Behaviour(self.log, self.seed, self._keep)
 
-    def begin_dynamics(self, steps: int | None = None) -> Job[Dynamics]:
-        """Starts to learn the model, beside the caller's other work."""
-        fit = partial(Dynamics.fit, self.log, self.seed, self.device, steps)
-        return self.once((Job, steps), lambda: Job(partial(self._keep, f"model-{steps}", fit)))
+    def begin_dynamics(self) -> None:
+        """Starts to learn the usual model, beside the caller's other work."""
+        if (Dynamics, None) not in self.kept:
+            self.once((Job, None), lambda: Job(self._learning(None)))
 
     def dynamics(self, steps: int | None = None) -> Dynamics:
         """The learned model."""
-        return self.once((Dynamics, steps), lambda: self.begin_dynamics(steps).result())
+        job = self.kept.pop((Job, steps), None)
+        return self.once((Dynamics, steps), job.result if job else self._learning(steps))
+
+    def _learning(self, steps: int | None) -> Callable[[], Dynamics]:
+        return partial(self._keep, f"model-{steps}", partial(Dynamics.fit, self.log, self.seed, self.device, steps))
 
     @cached_property
     def _keep(self) -> Keep:

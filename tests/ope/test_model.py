@@ -7,9 +7,11 @@ import torch
 import ivope
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy
+from ivope.ope.model import deep
 from ivope.ope.model.dynamics import Dynamics
 from ivope.ope.model.ends import find_limits
 from ivope.ope.model.rollouts import roll_out
+from ivope.ope.model.state_space import StateSpace
 from ivope.ope.returns import Return
 from tests.pretend_gpu import GPU, Generator, PretendGpu
 
@@ -61,6 +63,29 @@ def test_a_lognormal_state_is_drawn_with_its_noise_in_the_logarithm(rng):
     noise = np.log(step.next_obs.clip(1e-3) / wealth**0.9)
     assert abs(noise.mean()) < 0.08 and abs(noise.std() - 0.8) < 0.08
     assert np.abs(step.reward[:, 0] - (wealth[:, 0] > 1)).mean() < 0.02
+
+
+def test_a_speed_that_rests_near_zero_is_not_taken_for_a_logarithm(rng):
+    speed, push = rng.normal(size=(2, 2, 3000, 1)).prod(0)
+    size = np.where(rng.random(speed.shape) < 0.7, 1e-4, 1)
+    speed, after = size * speed, size * (0.5 * speed + push)
+    assert StateSpace.of([speed, after], speed, after).knee[0] > 0.1
+    assert StateSpace.of([abs(speed), abs(after)], abs(speed), abs(after)).knee[0] < 1e-3
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_members_that_train_on_threads_of_their_own_learn_the_same(rng, monkeypatch, bfloat16):
+    monkeypatch.setattr(deep, "_has_bfloat16", lambda device: bfloat16)
+    monkeypatch.setattr(deep, "APART_BATCH", 1)
+    obs = rng.normal(size=(1200, 8))
+    log, before, found = log_of(obs, np.abs(obs)), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            found.append(drawn(log, 200)[1].next_obs)
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_allclose(*(np.abs(own - log.next_obs).mean() for own in found), rtol=0.1)
 
 
 def test_only_the_columns_that_bear_on_the_reward_are_kept_however_small(rng):

@@ -7,6 +7,8 @@ import ivope
 from ivope.bench.families import load_family
 from ivope.bench.gym_cases import load_case
 from ivope.ope.result import Estimate, Result
+from ivope.ope.trust import reference
+from ivope.ope.trust.model_check import ModelCheck
 from tests.problems import EVERY, Chain, Regulator, always, bandit, only, quick
 
 CHAIN = Chain()
@@ -38,6 +40,17 @@ def test_auto_on_a_smooth_problem_is_narrow_and_right():
         assert row.low <= task.value(gain) <= row.high < row.low + 0.4
         assert (row.interval, row.status) == ("total", "ok") and row.chosen and row.why
     assert (result.winner, result.tied, result.beats_log) == ("firm", [], True)
+
+
+def test_a_gap_between_the_routes_that_the_check_cannot_settle_widens_both_sides(monkeypatch):
+    values, terms = reference.member_values, ModelCheck.terms
+    monkeypatch.setattr(reference, "member_values", lambda *given: values(*given) - 1)
+    # As when a model's rollouts leave the logged states, and the weights that stand for them are wild.
+    monkeypatch.setattr(ModelCheck, "terms", lambda *given: (0.0, 1e4 * terms(*given)[1]))
+    task = Regulator()
+    row = only(task.log(2000), lambda obs: -0.6 * obs, gamma=task.gamma)
+    assert row.diagnostics["model_free_share"] > 0.99
+    assert row.high - row.value > 0.8 and row.value - row.low > 0.8
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -7,7 +7,7 @@ from functools import partial
 from ivope.iv import Estimator, Fit, Setup
 from ivope.ope.bellman import Steps, bellman_problem, start_term
 from ivope.ope.study import Finding, Question, Study
-from ivope.ope.trust.check import begin
+from ivope.ope.trust.check import check_early
 from ivope.ope.trust.flags import NO_CONVERGENCE
 
 
@@ -21,7 +21,8 @@ class Solving:
 
     def find(self, studies: Sequence[Study]) -> list[Finding]:
         """A segment's value is read from the fit for all the start states."""
-        begin(first := studies[0])
+        check_early(studies)
+        first = studies[0]
         key = id(self), first.question.signal
         if waiting := [study.about(Question(first.question.signal)) for study in studies if key not in study.kept]:
             fits = self.estimator.fit_all([_setup(study) for study in waiting], seed=first.seed, device=first.device)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ivope.iv import Settings
 from ivope.ope.study import Finding, Study
-from ivope.ope.trust.check import begin
+from ivope.ope.trust.check import check_early
 from ivope.ope.trust.finite import counts_of, finite_finding
 from ivope.ope.trust.model_check import EPISODES, member_values, rollouts_of
 
@@ -40,6 +40,6 @@ class Model(Settings):
             return replace(exact, fit=None, chosen="counts", why=ON_COUNTS)
         if study.policy.logged_only:
             return Finding(math.nan, flags=[LOGGED_ONLY])
-        begin(study)
+        check_early([study])
         members = member_values(rollouts_of(study, self.steps, self.episodes), study.question)
         return Finding(float(np.median(members)), diagnostics={"members": members.tolist()})

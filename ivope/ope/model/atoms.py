@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ivope.numerics.chunks import chunks
 from ivope.ope.model.state_space import ROUNDING, StateSpace
 from ivope.ope.model.variables import Variable
 
@@ -67,7 +68,10 @@ class Atoms:
 def _events(
     space: StateSpace, columns: np.ndarray, allowed: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, slack: float = 0
 ) -> np.ndarray:
-    targets = *(limit[columns] for limit in space.logged), obs[:, columns]
-    after, gap = next_obs[:, columns], slack * np.maximum(-targets[0], targets[1])
-    reached = [(np.abs(after - own) <= gap).all(1) & on for own, on in zip(targets, allowed[1:], strict=True)]
-    return np.select(reached, [FLOOR, CEILING, STAYS], FREE)
+    low, high = (limit[columns] for limit in space.logged)
+    events, gap = np.empty(len(obs), np.int8), slack * np.maximum(-low, high)
+    for part in chunks(len(obs), 8 * len(columns)):
+        after, targets = next_obs[part, columns], (low, high, obs[part, columns])
+        reached = [(np.abs(after - own) <= gap).all(1) & on for own, on in zip(targets, allowed[1:], strict=True)]
+        events[part] = np.select(reached, [FLOOR, CEILING, STAYS], FREE)
+    return events

@@ -14,7 +14,7 @@ from ivope.nn.density import least_squares
 from ivope.nn.ensemble import Rows
 from ivope.nn.optimizers import Soap
 from ivope.numerics.compiled import side_by_side
-from ivope.numerics.sampling import generator_for, row_sampler, spread_rows, taken
+from ivope.numerics.sampling import row_sampler, spawned, spread_rows, taken
 from ivope.numerics.threads import threads_for
 
 WIDTHS, WIDE_ROWS = (64, 128), 20_000  # of a network, below and from so many rows
@@ -174,10 +174,9 @@ class DeepChange:
 def _grow(rows: Rows, hurdle: Hurdle, steps: int, batch: int, generator: torch.Generator) -> list[Round]:
     """Rounds, each deeper and longer than the last, until one does not pay. The first predicts nothing."""
     held = [rows.held_out(member) for member in range(rows.members)]
-    seeds = torch.randint(2**62, (rows.members,), generator=generator, device=generator.device).tolist()
     draws = [
-        row_sampler(rows.weight * (~mask | mask.all()) + 1e-30, generator_for(seed, generator.device))
-        for mask, seed in zip(held, seeds, strict=True)
+        row_sampler(rows.weight * (~mask | mask.all()) + 1e-30, stream)
+        for mask, stream in zip(held, spawned(generator, rows.members), strict=True)
     ]
     # Large members train on a thread each, since torch's own threads take too long to wake for each operation.
     apart = batch >= APART_BATCH and rows.inputs.is_cpu
@@ -198,7 +197,7 @@ def _grow(rows: Rows, hurdle: Hurdle, steps: int, batch: int, generator: torch.G
         added = [layer(width, width, 0.1 if index else 0.5) for _ in range(blocks + 2 - len(layers))]
         layers, length = [own.clone() for own in (*layers[:-1], *added, layers[-1])], max(2, round(steps * share))
         jobs = [([own[group] for own in layers], rows, hurdle, draws[group], length, batch) for group in groups]
-        side_by_side(lambda job: _train(*job), jobs, all_at_once=True)
+        side_by_side(lambda job: _train(*job), jobs, len(jobs))
         least = torch.stack([own.loss for own in rounds]).amin(0)
         rounds.append(Round.of(layers, rows.inputs[check], rows.targets[check], hurdle))
         if index and not (least - rounds[-1].loss).clamp(min=0).mean() > PAYING_GAIN * min(1, length / SETTLED_STEPS):
@@ -211,7 +210,8 @@ def _train(
 ) -> None:
     """Steps on the likelihood, in place."""
     precision = torch.bfloat16 if _has_bfloat16(rows.inputs.device) else torch.float32
-    layers = [layer.detach().requires_grad_() for layer in layers]
+    # Unlike `detach`, `data` counts changes anew, so autograd does not take another thread's for changes to these.
+    layers = [layer.data.requires_grad_() for layer in layers]
     optimizer = Soap(layers, RATE, steps, refresh=100, precision=precision)
     waiting: list[Tensor] = []
     with threads_for(0):

@@ -1,6 +1,5 @@
 """One learned model of (s', signals, terminated) given (s, a), which serves every policy."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -106,17 +105,15 @@ class Dynamics:
         def head_steps(mask: np.ndarray) -> int:
             return steps_for(int(mask.sum()), most // 2)
 
-        with nullcontext() if deep else threads_for(0):
-            own = replace(rows, inputs=inputs[:, : widths.relevant])
-            own = replace(own, weight=own.weight * floats(_early(log), device)) if deep else own
-            settings = steps_for(len(log), most), deep, generator
-            transition = Transition.fit(space, variables, changing, relevant, own.take(known), obs, reached, *settings)
-        with threads_for(0):
-            ending = fit_chance(rows.take(~passed), log.terminated[~passed], widths, head_steps(~passed), generator)
-            going, last = (
-                fit_signals(rows.take(mask), log.signals[mask], widths, head_steps(mask), generator)
-                for mask in (~log.terminated, log.terminated)
-            )
+        own = replace(rows, inputs=inputs[:, : widths.relevant])
+        own = replace(own, weight=own.weight * floats(_early(log), device)) if deep else own
+        settings = steps_for(len(log), most), deep, generator
+        transition = Transition.fit(space, variables, changing, relevant, own.take(known), obs, reached, *settings)
+        ending = fit_chance(rows.take(~passed), log.terminated[~passed], widths, head_steps(~passed), generator)
+        going, last = (
+            fit_signals(rows.take(mask), log.signals[mask], widths, head_steps(mask), generator)
+            for mask in (~log.terminated, log.terminated)
+        )
         share = 1.0 if not deep else LONG_SHARE if rows.members == LONG_MEMBERS else DEEP_SHARE
         models = transition, limits, ending, (going, last)
         return cls(actions, (near, far), widths, *models, rows.fold.cpu().numpy(), rows.members, device, share)

@@ -10,6 +10,7 @@ ROUNDING = 3e-7  # of float32
 ROWS_ON_A_WALL = 4
 MOST_CIRCLE_COLUMNS = 256
 HEAVY_TAIL = 8  # a kurtosis; a normal's is 3 and an exponential's 9
+RARE_CROSSING = 0.01  # of the steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,10 @@ def _knee(before: np.ndarray, after: np.ndarray) -> float:
         residual = y - x * (x @ y) / max(x @ x, 1e-300)
         return np.log(residual.std() + 1e-300) + (np.log(np.hypot(values, knee)).mean() if knee else 0.0)
 
-    return min([0.0, *np.quantile(np.abs(values), [0.002, 0.1, 0.5, 0.9])], key=misfit)
+    # A step across zero is added and not multiplied. Under a smaller knee, its error would be blown up.
+    crossing = np.abs(values[values * given < 0])
+    least = np.quantile(crossing, 0.9) if len(crossing) > RARE_CROSSING * len(values) else 0.0
+    return min([0.0, *np.quantile(np.abs(values), [0.002, 0.1, 0.5, 0.9]).clip(min=least)], key=misfit)
 
 
 def _circles(sample: np.ndarray, whole: np.ndarray) -> list[tuple[int, int]]:

@@ -6,7 +6,6 @@ arrays have an axis of stages after their first.
 """
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -15,11 +14,11 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
+from ivope.numerics.recurrence import Linear, by_arnoldi, stepwise
 from ivope.ope.returns import Return
 
 STAGES = 5
 DIRECT_SOLVE = 3000  # the most unknowns for a sparse factorisation, which can fill in
-Linear = Callable[[np.ndarray], np.ndarray]
 
 
 def stage_edges(returns: Return) -> np.ndarray:
@@ -92,7 +91,7 @@ class Projection:
             return Values(solved, solved)
         now, after, last = np.zeros_like(source), np.zeros_like(source), np.zeros_like(source[:, 0])
         for stage, length in reversed(self._lengths):
-            first, total = _repeated(self._operator(False), last, source[:, stage], length)
+            first, total = self._repeated(False, last, source[:, stage], length)
             now[:, stage], after[:, stage], last = total / length, (total - first + last) / length, first
         return Values(now, after)
 
@@ -103,7 +102,7 @@ class Projection:
             return Visits(weights, weights)
         now, before, first = np.zeros_like(source), np.zeros_like(source), np.zeros_like(source[:, 0])
         for stage, length in self._lengths:
-            last, total = _repeated(self._operator(True), first, source[:, stage] / length, length)
+            last, total = self._repeated(True, first, source[:, stage] / length, length)
             now[:, stage], before[:, stage], first = total, total - last + first, last
         return Visits(self.spread(now), self.spread(before))
 
@@ -119,6 +118,9 @@ class Projection:
         if self.step is not None:
             return (self.step.T if transposed else self.step).dot
         return (lambda u: self.inflow(self.spread(u))) if transposed else (lambda c: self.regress(self.carried(c)))
+
+    def _repeated(self, transposed: bool, x: np.ndarray, source: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+        return (by_arnoldi if self.step is None else stepwise)(self._operator(transposed), x, source, count)
 
     def _solve(self, source: np.ndarray, transposed: bool) -> np.ndarray:
         """(1 - step)^-1 source, for `source` `[p, k]`."""
@@ -151,16 +153,3 @@ class Projection:
         if transposed:
             return np.r_[x[:size] + self._coarse_factor.solve(self.coarse.T @ x, "T"), x[size:]]
         return x + self.coarse @ self._coarse_factor.solve(x[:size])
-
-
-def _repeated(operator: Linear, x: np.ndarray, source: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """x <- operator(x) + source, `count` times: the last x, and the sum of them all."""
-    total, change = np.zeros_like(x), np.zeros_like(x)
-    for left in range(count - 1, -1, -1):
-        before, earlier_change = x, change
-        x = operator(x) + source
-        change, total = x - before, total + x
-        # Once each step adds the same, the rest is a straight line.
-        if left % 8 == 7 and np.abs(change - earlier_change).max() * left**2 <= 1e-5 * np.abs(x).max():
-            return x + left * change, total + left * x + left * (left + 1) / 2 * change
-    return x, total

@@ -57,7 +57,7 @@ class Behaviour:
             size = Behaviour(replace(log, action=np.abs(deviation)), self.seed).held_out(np.arange(len(log)))
             size = np.maximum(size, 0.1 * np.abs(deviation).mean(0, dtype=np.float64) + 1e-12)
             return _density(deviation / size) / size.prod(1)
-        parts = [np.arange(len(log))[part] for part in chunks(len(log), log.n_actions // 8)]
+        parts = np.array_split(np.arange(len(log)), len(chunks(len(log), 8 + log.n_actions // 8)))
         chances = [self.held_out(rows)[np.arange(len(rows)), log.action[rows]] for rows in parts]
         return np.concatenate(chances, dtype=np.float64).clip(min=LEAST_CHANCE)
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from ivope.ope.model_free.counts import Counts
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.trust import flags
 from ivope.ope.trust.finite import counts_of, finite_finding
-from ivope.ope.trust.reference import LARGE_LOG, begin_reference, reference
+from ivope.ope.trust.reference import begin_reference, is_large, reference
 from ivope.ope.uncertainty import Uncertainty
 
 # Past this many steps of an episode in cells that the log lacks, states that are amounts are better interpolated.
@@ -30,16 +31,25 @@ def best_supported(study: Study, doubt: float = DOUBT) -> Finding:
         return _exact(study)
     if _is_bandit(study):
         return one_step.find(study)
-    begin(study)
+    _begin(study)
     finding = reference(study, _is_lucky(study))
     if finding.flags or finding.diagnostics["likely_bias"] <= doubt * study.log.span:
         return finding
     return flags.with_flag(finding, flags.disagreement(finding.diagnostics), study.log)
 
 
-def begin(study: Study) -> None:
+def check_early(studies: Sequence[Study]) -> None:
+    """Gathers the evidence beside the caller's own fit, or before it where both at once would take too much memory."""
+    if is_large(studies[0].log):
+        for study in studies:
+            best_supported(study)
+    else:
+        _begin(studies[0])
+
+
+def _begin(study: Study) -> None:
     """Starts the slow parts of the evidence on this policy and the next few, to run beside the caller's own work."""
-    queue, ahead = [study], background.is_open() * (background.THREADS if study.log.obs.size < LARGE_LOG else 1)
+    queue, ahead = [study], background.is_open() * (1 if is_large(study.log) else background.THREADS)
     while len(queue) <= ahead and queue[-1].following:
         queue.append(queue[-1].following)
     for own in queue:

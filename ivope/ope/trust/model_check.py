@@ -4,6 +4,7 @@ Its error in the value is the sum, over the policy's visits, of the real backup 
 comes from the model-free route, so the test shares nothing of the model's representation.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import generator_for
 from ivope.ope.data.log import Log
 from ivope.ope.data.policies import Policy
-from ivope.ope.model.dynamics import Dynamics
+from ivope.ope.model.dynamics import Dynamics, Step
 from ivope.ope.model.rollouts import Rollouts, roll_out
 from ivope.ope.model_free.projection import stage_edges, times
 from ivope.ope.model_free.solve import ModelFree, Solve, Value
@@ -46,19 +47,20 @@ class Backups:
     value: Value
     seed: int
 
-    def draws(self, obs: np.ndarray, action: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Backups `[count, n, stages, signals]`, and the mean of V(s') given that the episode goes on.
+    def steps(self, obs: np.ndarray, action: np.ndarray, count: int) -> Iterator[Step]:
+        """`count` draws of the next step. The rows are dealt to the members in equal, consecutive parts."""
+        generator = generator_for(self.seed, self.dynamics.device)
+        return (self.dynamics.step(obs, action, generator) for _ in range(count))
 
-        The rows are dealt to the members in equal, consecutive parts.
-        """
-        generator, rng = generator_for(self.seed, self.dynamics.device), np.random.default_rng(self.seed)
-        found, going, mass = [], np.zeros(1), np.full(1, 1e-9)
-        for _ in range(count):
-            step = self.dynamics.step(obs, action, generator)
-            parts, survival = (step.next_obs[part] for part in chunks(len(obs), 32)), step.survival[:, None, None]
+    def after(self, steps: Iterable[Step]) -> tuple[np.ndarray, np.ndarray]:
+        """Backups `[count, n, stages, signals]`, and the mean of V(s') given that the episode goes on."""
+        found, going, mass, rng = [], np.zeros(1), np.zeros(1), np.random.default_rng(self.seed)
+        for step in steps:
+            survival = step.survival[:, None, None]
+            parts = (step.next_obs[part] for part in chunks(len(survival), 32))
             values = np.concatenate([self.value.after(own, self.log.ask(self.policy, own, rng)) for own in parts])
             found.append(step.reward[:, None] + self.log.gamma * survival * values)
-            going, mass = going + (survival + 1e-9 / count) * values, mass + survival
+            going, mass = going + (survival + 1e-9) * values, mass + survival + 1e-9
         return np.array(found), going / mass
 
     def q(self, points: np.ndarray) -> np.ndarray:
@@ -66,8 +68,8 @@ class Backups:
         obs, members = np.tile(points[:, : self.log.layout.size], (self.dynamics.members, 1)), self.dynamics.members
         actions = [np.full(len(obs), action) for action in range(self.log.n_actions or 0)]
         actions = actions or [np.tile(points[:, self.log.layout.size :], (members, 1))]
-        means = [self.draws(obs, action, Q_DRAWS)[0][..., 0, 0].reshape(-1, len(points)).mean(0) for action in actions]
-        return np.column_stack(means)
+        drawn = (self.after(self.steps(obs, action, Q_DRAWS))[0] for action in actions)
+        return np.column_stack([own[..., 0, 0].reshape(-1, len(points)).mean(0) for own in drawn])
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +99,11 @@ class ModelCheck:
         dealt = np.concatenate([np.resize(part, max(map(len, parts))) for part in parts])
         count = int(np.clip(min(DRAWN_ROWS, 2**24 // log.obs.shape[1]) // len(dealt), 2, MOST_DRAWS))
         places, first = np.unique(dealt, return_index=True)
-        drawn, going = backups.draws(log.obs[solve.rows[dealt]], log.action[solve.rows[dealt]], count)
+        # Policies that may take every logged action use the same rows, and so share these draws.
+        asked, kept = solve.rows[dealt], study.whole.kept
+        if Step not in kept or not np.array_equal(kept[Step][0], asked):
+            kept[Step] = asked, list(backups.steps(log.obs[asked], log.action[asked], count))
+        drawn, going = backups.after(kept[Step][1])
         drawn, going = drawn[:, first], going[first]
         rows, value = solve.rows[places], solve.value
         following = times(solve.smooth.following, value.smooth.after) + times(solve.rough.following, value.rough.after)

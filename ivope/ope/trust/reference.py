@@ -12,6 +12,7 @@ import numpy as np
 from ivope import progress
 from ivope.iv import Fit
 from ivope.numerics.background import Job
+from ivope.ope.data.log import Log
 from ivope.ope.model_free.solve import ModelFree
 from ivope.ope.study import Finding, Question, Study
 from ivope.ope.tails import reach
@@ -27,12 +28,17 @@ ALONE = "the policy is known only at logged states, so the value comes from the 
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
 
 
+def is_large(log: Log) -> bool:
+    """A fit holds about six numbers for each row, beside its observation."""
+    return len(log) * (log.obs.shape[1] + 6) >= LARGE_LOG
+
+
 def begin_reference(study: Study) -> None:
     """Asks the policy about the log, and starts both routes' fits."""
     if Evidence not in study.kept:
         importlib.import_module("sklearn.tree")  # threads that import one package at once can see it half made
         if not study.policy.logged_only:
-            (study.whole.dynamics if study.log.obs.size >= LARGE_LOG else study.whole.begin_dynamics)()
+            (study.whole.dynamics if is_large(study.log) else study.whole.begin_dynamics)()
         study.once(ModelFree, lambda: Job(ModelFree.posed(study.about(Question()))))
 
 
@@ -71,6 +77,10 @@ class Evidence:
         members = member_values(check.rollouts, question)
         simulated, model, free = float(np.median(members)), *self._routes(question)
         mix, share = mixed(model, free)
+        # A gap that the check is too noisy to settle is no reason to believe the model-free side of it.
+        gap = beyond_noise(free.value - simulated, free.influence)
+        unsettled = share * np.sqrt(gap) * model.deviation / np.sqrt(gap + model.deviation**2 + 1e-300)
+        mix = replace(mix, bias=float(np.hypot(mix.bias, unsettled / Z)))
 
         # The model pools more rows than its check does, so a correction counts only as far as it is beyond its noise.
         correction = mix.value - simulated
