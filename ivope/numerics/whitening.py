@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from ivope.numerics.chunks import chunks
 from ivope.numerics.sampling import spread_rows
@@ -82,9 +81,12 @@ def principal_axes(
     """The map onto at most `count` leading principal components of the standardised `columns`, and their variances."""
     sample = points[spread_rows(len(points), min(20_000, 2**26 // points.shape[1]))][:, columns]
     standard = Whitener.standardising(sample, one_unit)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        _, sizes, axes = torch.svd_lowrank(torch.from_numpy(standard(sample)), min(count + 16, *sample.shape), niter=2)
-    kept = max(1, min(count, int((sizes > 1e-4 * sizes[0]).sum())))
-    variance = sizes[:kept].double().square().numpy() / len(sample)
-    return Whitener(standard.mean, standard.matrix[:, None] * axes[:, :kept].numpy()), variance
+    # Imported late, as few logs need it. torch's would draw from the global generator, which threads share.
+    from sklearn.utils.extmath import randomized_svd
+
+    _, sizes, axes = randomized_svd(
+        standard(sample), count, n_oversamples=16, n_iter=2, power_iteration_normalizer="QR", random_state=0
+    )
+    kept = max(1, int((sizes > 1e-4 * sizes[0]).sum()))
+    variance = np.square(sizes[:kept], dtype=np.float64) / len(sample)
+    return Whitener(standard.mean, standard.matrix[:, None] * axes[:kept].T), variance
