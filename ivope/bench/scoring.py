@@ -28,11 +28,16 @@ def evaluate_cases(cases: Sequence[Case], side_by_side: bool = False, **settings
     results = []
     for case, result in zip(cases, found, strict=True):
         known = (result.gamma, result.horizon) == (case.gamma, case.horizon)
+        policies = ", ".join(case.policies)
         results.append(
             replace(
                 result,
                 estimates=[replace(row, truth=case.truth[row.policy] if known else None) for row in result.estimates],
                 logs=[{"name": case.name} | log for log in result.logs],
+                notes=[
+                    note if all(note in other.notes for other in found) else f"On the log of {policies}: {note}"
+                    for note in result.notes
+                ],
             )
         )
     return replace(

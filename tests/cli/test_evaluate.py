@@ -54,6 +54,7 @@ def test_the_cartpole_table_has_a_stochastic_policy_and_baselines(capsys):
     assert main(["evaluate", "--env", "cartpole", "--noise", "0.3", "--rows", "20000", "--estimator", "2sls"]) == 0
     table = capsys.readouterr().out
     assert all(word in table for word in ("stochastic", "truth", "error", "seconds", "its own return", "(bound)"))
+    assert table.count("The log could have missed") == table.count("On the log of ") > 0
 
 
 def test_json_is_alone_on_standard_output(folder, capsys):

@@ -23,6 +23,7 @@ from ivope.ope.trust.support import Coverage, coverage, logged_visits
 from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, start_influence
 
 LARGE_LOG = 10**7  # numbers, from which fits take too much memory to run many at once
+ROUGH_ROOM = 3.0
 
 ALONE = "the policy is known only at logged states, so the value comes from the logged rows alone."
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
@@ -149,6 +150,8 @@ class Evidence:
         )
         # The route whose backups miss the held-out ones by more has that much more room for bias.
         room = check.room(weights, signal)
+        if check.backups.dynamics.errs_beyond_noise:  # V is then rough, and the weights and correction rest on its fit
+            room, correction = ROUGH_ROOM * room, correction / 2
         bias = float(np.sqrt(sum(squares) + min(room, 0) ** 2))
         model = Route(float(np.median(members)) + correction, self._by_row(influence, check.places), bias)
         return model, replace(free, bias=float(np.hypot(free.bias, max(room, 0))))
