@@ -42,6 +42,13 @@ def test_auto_on_a_smooth_problem_is_narrow_and_right():
     assert (result.winner, result.tied, result.beats_log) == ("firm", [], True)
 
 
+def test_a_policy_that_keeps_bumping_where_the_logger_seldom_tries():
+    case = load_family("doors", 110)
+    hurried, careful = (only(case.data, case.policies[name], gamma=case.gamma) for name in ("hurried", "narrow_door"))
+    assert hurried.low < case.truth["hurried"] < hurried.high
+    assert careful.high - careful.low < 0.3
+
+
 def test_a_gap_between_the_routes_that_the_check_cannot_settle_widens_both_sides(monkeypatch):
     values, terms = reference.member_values, ModelCheck.terms
     monkeypatch.setattr(reference, "member_values", lambda *given: values(*given) - 1)

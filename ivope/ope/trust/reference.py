@@ -19,6 +19,7 @@ from ivope.ope.tails import reach
 from ivope.ope.trust import flags, markov, optimism
 from ivope.ope.trust.model_check import ModelCheck, member_values, rollouts_of
 from ivope.ope.trust.routes import Route, beyond_noise, mixed
+from ivope.ope.trust.stuck import longer_stays
 from ivope.ope.trust.support import Coverage, coverage, logged_visits
 from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, start_influence
 
@@ -170,7 +171,9 @@ class Evidence:
         log, solve, weights = self.study.about(question).log, self.free.final, self.weights(question.segment).sum(1)
         values = solve.start_values(self.free.starts(self.log, question.segment))[:, question.signal]
         starts, own = start_influence(values.clip(*log.likely_bounds), log), np.hypot(route.bias, 1e-6 * log.span)
-        spread = Uncertainty(route.influence, starts, float(own), *reach(route.influence))
+        influence = np.einsum("nk,nk->n", self.weights(question.segment), solve.residual[..., question.signal])
+        stuck, (down, up) = longer_stays(self.study, solve.rows, self.free.ratio, influence), reach(route.influence)
+        spread = Uncertainty(route.influence, starts, float(own), down + max(-stuck, 0), up + max(stuck, 0))
         finding = replace(
             finding,
             uncertainty=spread.reaching(route.value, lowest, route.value),
