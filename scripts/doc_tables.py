@@ -65,6 +65,7 @@ TABLES = {
     "families": lambda: for_auto(suite("families", "families-set-aside", "families-tuning")),
     "robots": lambda: for_auto(suite("robots", "robots"), "seconds"),
     "robots-horizon": lambda: for_auto(suite("robots", "robots-horizon"), "seconds"),
+    "robots-hard": lambda: for_auto(suite("robots", "robots-hard"), "seconds").drop(index="mean"),
     "demand": lambda: suite("demand", "demand").drop(columns="most seconds"),
 }
 

@@ -23,7 +23,7 @@ from ivope.ope.data.transitions import Transitions
 from ivope.ope.returns import Return
 
 USUAL = ("Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Ant-v5")
-ROBOTS = (*USUAL, "Swimmer-v5", "Humanoid-v5")  # the last two are set aside, and run only when named
+ROBOTS = (*USUAL, "Swimmer-v5", "Humanoid-v5")  # the last two run only when named
 ROWS = 300_000
 LOGGING_NOISES = (0.15, 0.5)
 CANDIDATE_NOISES = (0.0, 0.3)
