@@ -5,7 +5,7 @@
 measure_speed.py runs it. d3rlpy pins an old Gymnasium, so it needs an environment of its own:
 
     python -m venv peer
-    peer/bin/pip install d3rlpy numba scipy threadpoolctl platformdirs safetensors filelock rich cloudpickle
+    peer/bin/pip install d3rlpy numba scipy threadpoolctl platformdirs safetensors filelock rich cloudpickle lazy_loader
     peer/bin/pip install --no-deps .
 """
 
