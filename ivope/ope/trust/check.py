@@ -40,7 +40,7 @@ def best_supported(study: Study, doubt: float = DOUBT) -> Finding:
 
 def check_early(studies: Sequence[Study]) -> None:
     """Gathers the evidence beside the caller's own fit, or before it where both at once would take too much memory."""
-    if is_large(studies[0].log):
+    if is_large(studies[0].log) and not _is_bandit(studies[0]):
         for study in studies:
             best_supported(study)
     else:

@@ -24,7 +24,7 @@ from ivope.ope.trust.support import Coverage, coverage, logged_visits
 from ivope.ope.uncertainty import Uncertainty, Z, effective_rows, start_influence
 
 LARGE_LOG = 10**7  # numbers, from which fits take too much memory to run many at once
-ROUGH_ROOM = 3.0
+ROUGH_ROOM = 3.0  # times the usual room for bias, where the model's error is mostly its own
 
 ALONE = "the policy is known only at logged states, so the value comes from the logged rows alone."
 BOTH = "a learned model and a model-free solve were checked on held-out rows, and weighted by their errors."
@@ -128,12 +128,16 @@ class Evidence:
             self._weights[segment] = self.free.final.weights(self.free.starts(self.log, segment))
         return self._weights[segment]
 
+    def _free_influence(self, question: Question) -> np.ndarray:
+        """Of each of the model-free route's rows, on its value."""
+        return np.einsum("nk,nk->n", self.weights(question.segment), self.free.final.residual[..., question.signal])
+
     def _free_route(self, question: Question) -> Route:
         """Its bias is judged by how far the pilot, and the smooth features alone, were from it. Noise hides some."""
         (signal, segment), solve = question, self.free.final
         starts = self.free.starts(self.log, segment)
         value, smooth = (float(solve.start_values(starts, forest)[:, signal].mean()) for forest in (True, False))
-        influence = np.einsum("nk,nk->n", self.weights(segment), solve.residual[..., signal])
+        influence = self._free_influence(question)
         signs = value - self.free.pilot[starts, signal].mean(), (value - smooth) / 2, np.linalg.norm(influence) / 2
         return Route(value, self._by_row(influence), float(np.linalg.norm(signs)))
 
@@ -171,8 +175,8 @@ class Evidence:
         log, solve, weights = self.study.about(question).log, self.free.final, self.weights(question.segment).sum(1)
         values = solve.start_values(self.free.starts(self.log, question.segment))[:, question.signal]
         starts, own = start_influence(values.clip(*log.likely_bounds), log), np.hypot(route.bias, 1e-6 * log.span)
-        influence = np.einsum("nk,nk->n", self.weights(question.segment), solve.residual[..., question.signal])
-        stuck, (down, up) = longer_stays(self.study, solve.rows, self.free.ratio, influence), reach(route.influence)
+        stuck = longer_stays(self.study, solve.rows, self.free.ratio, self._free_influence(question))
+        down, up = reach(route.influence)
         spread = Uncertainty(route.influence, starts, float(own), down + max(-stuck, 0), up + max(stuck, 0))
         finding = replace(
             finding,
